@@ -89,7 +89,7 @@ pub fn read(folder: &Path, size: usize) -> Result<Vocabulary> {
     let mut framing = framing(folder, &tokens)?;
     let processors = steps(&file.post_processor, "processors");
     framing.add_bos |= processors.iter().any(|step| step["single"][0]["SpecialToken"].is_object());
-    let mut vocabulary = Vocabulary { tokens, kinds, merges, scheme, framing };
+    let mut vocabulary = Vocabulary { tokens, kinds, merges, scores: Vec::new(), scheme, framing };
     if let Scheme::Pieces(_) = scheme {
         vocabulary.respell_pieces();
     }

@@ -35,8 +35,8 @@ pub fn read(metadata: &Metadata) -> Result<Vocabulary> {
     }
     if vocabulary.merges.is_empty() {
         let scores = metadata.get::<&[f32]>(SCORES)?.filter(|scores| scores.len() == vocabulary.tokens.len());
-        vocabulary
-            .derive_merges(scores.ok_or_else(|| metadata.error(MERGES, "is missing, and tokens have no scores"))?);
+        vocabulary.scores =
+            scores.ok_or_else(|| metadata.error(MERGES, "is missing, and tokens have no scores"))?.into();
     }
     Ok(vocabulary)
 }
@@ -85,7 +85,7 @@ pub fn read_tokens(metadata: &Metadata) -> Result<Vocabulary> {
         add_bos: metadata.get(ADD_BOS)?.unwrap_or(like_llama || matches!(pre, Some("llama-bpe" | "llama3" | "tekken"))),
         template: metadata.get::<&str>(TEMPLATE)?.map(String::from),
     };
-    let mut vocabulary = Vocabulary { tokens: tokens.into(), kinds, merges, scheme, framing };
+    let mut vocabulary = Vocabulary { tokens: tokens.into(), kinds, merges, scores: Vec::new(), scheme, framing };
     if let Scheme::Pieces(_) = scheme {
         vocabulary.respell_pieces();
     }
@@ -93,7 +93,7 @@ pub fn read_tokens(metadata: &Metadata) -> Result<Vocabulary> {
 }
 
 pub fn write(vocabulary: Vocabulary, metadata: &mut Metadata) {
-    let Vocabulary { tokens, kinds, merges, scheme, framing } = vocabulary;
+    let Vocabulary { tokens, kinds, merges, scheme, framing, .. } = vocabulary;
     match scheme {
         Scheme::Bytes(splitting) => {
             metadata.set(MODEL, "gpt2");

@@ -1,5 +1,6 @@
 //! Text to token IDs and back, on the `tokenizers` crate, from the vocabulary in a model's GGUF.
 
+mod encoder;
 pub(crate) mod folder;
 pub(crate) mod metadata;
 mod pipeline;
@@ -8,10 +9,10 @@ mod stream;
 mod vocabulary;
 
 use std::borrow::Cow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use encoder::Encoder;
 pub use stream::TextStream;
-use tokenizers::EncodeOptions;
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 use vocabulary::{Framing, Prefix, Scheme, Vocabulary};
 
@@ -26,12 +27,10 @@ const ENDS: [&str; 7] =
 
 /// A model's tokenizer. Control tokens are recognised wherever a text spells them.
 pub struct Tokenizer {
-    encoder: tokenizers::Tokenizer,
+    encoder: Encoder,
     scheme: Scheme,
     framing: Framing,
-    /// The bytes of token `id` are `bytes[starts[id]..starts[id + 1]]`.
-    bytes: Vec<u8>,
-    starts: Vec<usize>,
+    origin: PathBuf,
 }
 
 impl Tokenizer {
@@ -59,15 +58,10 @@ impl Tokenizer {
 
     fn new(vocabulary: Vocabulary, origin: &Path) -> Result<Self> {
         let (scheme, mut framing) = (vocabulary.scheme, vocabulary.framing.clone());
-        let (mut bytes, mut starts) = (Vec::new(), vec![0]);
-        for (id, token) in vocabulary.tokens.iter().enumerate() {
-            bytes.extend(vocabulary.bytes(id));
-            starts.push(bytes.len());
-            framing.ends.extend(ENDS.contains(&token.as_str()).then_some(id as u32));
-        }
-        let encoder =
-            pipeline::build(vocabulary).map_err(|cause| Error::file(origin, format!("bad vocabulary: {cause}")))?;
-        Ok(Self { encoder, scheme, framing, bytes, starts })
+        let ends = (0..).zip(&vocabulary.tokens).filter(|(_, token)| ENDS.contains(&token.as_str()));
+        framing.ends.extend(ends.map(|(id, _)| id));
+        let encoder = Encoder::new(vocabulary).map_err(|cause| bad_vocabulary(origin, cause))?;
+        Ok(Self { encoder, scheme, framing, origin: origin.into() })
     }
 
     /// The IDs of `text`, after the opening token if the model expects one.
@@ -82,18 +76,12 @@ impl Tokenizer {
             Scheme::Bytes(splitting) if splitting.nfc && !is_nfc(text) => Cow::Owned(text.nfc().collect()),
             _ => Cow::Borrowed(text),
         };
-        let mut tokens = Vec::new();
-        let encoded = self.encoder.encode_into(&text, &EncodeOptions::no_specials(), &mut tokens);
-        encoded.map_err(|cause| Error::Invalid(format!("cannot tokenize the text: {cause}")))?;
-        Ok(tokens.into_iter().map(|token| token.id()).collect())
+        self.encoder.encode(&text).map_err(|cause| bad_vocabulary(&self.origin, cause))
     }
 
     /// The bytes that a token stands for, which may be part of a character: see [`TextStream`].
     pub fn bytes(&self, id: u32) -> &[u8] {
-        match self.starts.get(id as usize..id as usize + 2) {
-            Some(&[start, end]) => &self.bytes[start..end],
-            _ => &[],
-        }
+        self.encoder.bytes(id as usize)
     }
 
     /// Whether the token ends a text or a turn.
@@ -113,4 +101,8 @@ impl Tokenizer {
         let Framing { template, bos, eos, .. } = &self.framing;
         crate::chat::Template::new(template.as_deref().ok_or_else(missing)?, &spell(*bos), &spell(*eos))
     }
+}
+
+fn bad_vocabulary(origin: &Path, cause: tokenizers::Error) -> Error {
+    Error::file(origin, format!("bad vocabulary: {cause}"))
 }

@@ -12,8 +12,14 @@ use tokenizers::vocab::{AddedToken, AddedVocabulary};
 
 use super::vocabulary::{Kind, Prefix, SPACE, Scheme, Vocabulary, from_alphabet};
 
-pub fn build(vocabulary: Vocabulary) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let Vocabulary { tokens, kinds, merges, scheme, .. } = vocabulary;
+/// For the tokens `ids`, which include every literal, and the `merges` among them.
+pub fn build(
+    vocabulary: &Vocabulary,
+    ids: &[usize],
+    merges: Vec<(String, String)>,
+) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let (tokens, kinds, scheme) = (&vocabulary.tokens, &vocabulary.kinds, vocabulary.scheme);
+    let given = || ids.iter().map(|&id| (id, &tokens[id]));
     let mut config = BpeConfig::default();
     let (mut normalizers, mut piece_normalizer, mut pre_tokenizer) = (Vec::new(), None, PreTokenizer::None);
     match scheme {
@@ -28,7 +34,7 @@ pub fn build(vocabulary: Vocabulary) -> tokenizers::Result<tokenizers::Tokenizer
         }
         Scheme::Pieces(prefix) => {
             (config.byte_fallback, config.fuse_unk) = (true, true);
-            config.unk_token = kinds.iter().position(|&kind| kind == Kind::Unknown).map(|id| tokens[id].clone());
+            config.unk_token = given().find(|&(id, _)| kinds[id] == Kind::Unknown).map(|(_, token)| token.clone());
             if prefix == Prefix::First {
                 let metaspace = Metaspace::new('▁', PrependScheme::First, WhitespaceMatch::OnlySpace);
                 piece_normalizer = Some(PieceNormalizer::Metaspace(metaspace));
@@ -43,7 +49,7 @@ pub fn build(vocabulary: Vocabulary) -> tokenizers::Result<tokenizers::Tokenizer
     let runs = merges.iter().filter(|(left, right)| is_run(left) && is_run(right));
     let merged_runs: Vec<usize> = runs.map(|(left, right)| left.len() + right.len()).collect();
     let (mut added, mut added_ids) = (Vec::new(), HashMap::new());
-    for (id, token) in tokens.iter().enumerate().filter(|&(id, _)| kinds[id].is_literal()) {
+    for (id, token) in given().filter(|&(id, _)| kinds[id].is_literal()) {
         // An added run of spaces that no merge builds has to be found in the text.
         let unbuilt = scheme == Scheme::Pieces(Prefix::None) && is_run(token) && !merged_runs.contains(&token.len());
         added.push(AddedToken::from(token, true).normalized(unbuilt));
@@ -54,11 +60,10 @@ pub fn build(vocabulary: Vocabulary) -> tokenizers::Result<tokenizers::Tokenizer
 
     // In reverse, so that the first of two equal spellings wins. A literal outside the byte alphabet would
     // collide with the ordinary token for the same bytes.
-    let is_piece = |(id, token): &(usize, String)| {
+    let is_piece = |(id, token): &(usize, &String)| {
         !(config.byte_level && kinds[*id].is_literal() && from_alphabet(token).is_none())
     };
-    config.vocab =
-        tokens.into_iter().enumerate().rev().filter(is_piece).map(|(id, token)| (token, id as u32)).collect();
+    config.vocab = given().rev().filter(is_piece).map(|(id, token)| (token.clone(), id as u32)).collect();
     config.merges = merges;
     let (model, frame) = (Model::BPE(BPE::from_config(config)?), PostProcessor::default());
     Ok(tokenizers::Tokenizer::from_parts(

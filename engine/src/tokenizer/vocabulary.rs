@@ -77,21 +77,34 @@ pub struct Vocabulary {
     pub kinds: Vec<Kind>,
     /// In order of rank.
     pub merges: Vec<(String, String)>,
+    /// One for each token, where there are no merges.
+    pub scores: Vec<f32>,
     pub scheme: Scheme,
     pub framing: Framing,
 }
 
 impl Vocabulary {
-    /// The bytes that token `id` stands for.
-    pub fn bytes(&self, id: usize) -> Vec<u8> {
+    /// Appends the bytes that token `id` stands for.
+    pub fn push_bytes(&self, id: usize, out: &mut Vec<u8>) {
         let token = &self.tokens[id];
         match (self.kinds[id], self.scheme) {
-            (Kind::Unused, _) => Vec::new(),
-            (Kind::Byte, _) => byte_value(token).into_iter().collect(),
-            (Kind::Normal, Scheme::Bytes(_)) => from_alphabet(token).unwrap_or_else(|| token.as_bytes().into()),
-            (Kind::Normal | Kind::Added, Scheme::Pieces(_)) => token.replace(SPACE, " ").into(),
-            _ => token.as_bytes().into(),
+            (Kind::Unused, _) => {}
+            (Kind::Byte, _) => out.extend(byte_value(token)),
+            (Kind::Normal, Scheme::Bytes(_)) => out.extend(from_alphabet(token).as_deref().unwrap_or(token.as_bytes())),
+            (Kind::Normal | Kind::Added, Scheme::Pieces(_)) => {
+                for (index, part) in token.split('▁').enumerate() {
+                    out.extend((index > 0).then_some(b' '));
+                    out.extend(part.as_bytes());
+                }
+            }
+            _ => out.extend(token.as_bytes()),
         }
+    }
+
+    fn bytes(&self, id: usize) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.push_bytes(id, &mut bytes);
+        bytes
     }
 
     /// Whether `other` means the same by token `id`. Converters name padding as they please.
@@ -130,16 +143,17 @@ impl Vocabulary {
         }
     }
 
-    /// SentencePiece joins whichever two neighbours spell the best-scoring piece. As merges, that is every way
-    /// to cut each piece in two, in the order of its score.
-    pub fn derive_merges(&mut self, scores: &[f32]) {
-        let mut ids: Vec<usize> = (0..self.tokens.len()).filter(|&id| self.kinds[id] == Kind::Normal).collect();
-        ids.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    /// SentencePiece joins whichever two neighbours spell the best-scoring piece. As merges among the tokens `ids`,
+    /// that is every way to cut each piece in two, in the order of its score.
+    pub fn implied_merges(&self, ids: &[usize]) -> Vec<(String, String)> {
+        let is_scored_piece = |id: &usize| self.kinds[*id] == Kind::Normal && !self.scores.is_empty();
+        let mut ids = Vec::from_iter(ids.iter().copied().filter(is_scored_piece));
+        ids.sort_by(|&a, &b| self.scores[b].total_cmp(&self.scores[a]));
         let pieces = || ids.iter().map(|&id| self.tokens[id].as_str());
-        let known: std::collections::HashSet<&str> = pieces().collect();
+        let known: foldhash::HashSet<&str> = pieces().collect();
         let cuts = pieces().flat_map(|piece| piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at)));
         let cuts = cuts.filter(|(left, right)| known.contains(left) && known.contains(right));
-        self.merges = cuts.map(|(left, right)| (left.into(), right.into())).collect();
+        cuts.map(|(left, right)| (left.into(), right.into())).collect()
     }
 }
 
