@@ -2,6 +2,7 @@
 //!
 //! The order of every sum is fixed; `reference.rs` spells it out.
 
+mod ahead;
 mod inputs;
 
 pub use inputs::{Inputs, MAX_TOKENS, Quantized};

@@ -3,6 +3,7 @@
 //! Rows are transposed as they are loaded, so weights need no repacking and an expert is usable the moment it is
 //! read. A group is unpacked once, stays in registers and meets every token; the totals live in the first-level cache.
 
+use super::ahead::Ahead;
 use super::{Inputs, MAX_TOKENS, Quantized, Weights, reference};
 use crate::format::layouts::{Layout, with_layout};
 use crate::format::panel::{GROUP, Group, Panel, STRIP, float_run};
@@ -89,41 +90,6 @@ fn zeroed<S: Simd, const P: usize>(
             first.add(token).write([s.float(0.0); P]);
         }
         std::slice::from_raw_parts_mut(first, tokens)
-    }
-}
-
-/// Fetches the next weights front to back while these are read across, which hardware prefetchers follow poorly.
-#[derive(Clone, Copy)]
-struct Ahead {
-    next: *const u8,
-    /// Bytes for each group multiplied.
-    step: usize,
-}
-
-impl Ahead {
-    #[inline(always)]
-    fn advance(&mut self, s: impl Simd) {
-        for line in 0..self.step.div_ceil(64) {
-            s.prefetch(self.next.wrapping_add(64 * line));
-        }
-        self.next = self.next.wrapping_add(self.step);
-    }
-
-    /// [`Ahead::advance`], spread over the uses of `codes`.
-    #[inline(always)]
-    fn advance_with<S: Simd>(&mut self, s: S, codes: &mut [S::Words; 8]) {
-        let lines = self.step.div_ceil(64);
-        for line in 0..lines {
-            let word = &mut codes[line * 8 / lines];
-            *word = s.prefetch_before(self.next.wrapping_add(64 * line), *word);
-        }
-        self.next = self.next.wrapping_add(self.step);
-    }
-
-    /// The same walk with a constant step, whose loop unrolls.
-    #[inline(always)]
-    fn over<L: Layout>(self, rows: usize) -> Ahead {
-        Ahead { step: L::BYTES * rows / (L::LEN / GROUP), ..self }
     }
 }
 

@@ -32,6 +32,9 @@ pub use scalar::Scalar;
 pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     const REGISTERS: usize;
+    /// How often a line is asked for. An x86 processor drops a prefetch that finds its queue full, and a later pass
+    /// then saves the kernel from waiting out the whole miss.
+    const PREFETCH_PASSES: usize = if cfg!(target_arch = "x86_64") { 2 } else { 1 };
     /// One `u32` a lane.
     type Words: Copy;
     /// One `f32` a lane.
@@ -108,7 +111,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn prefetch(self, address: *const u8);
 
     /// [`Simd::prefetch`], kept next to the use of `words`, which it returns. Left to itself the compiler gathers
-    /// prefetches into bursts, and x86 processors drop those that find their queue full.
+    /// prefetches into bursts, which overflow the queue.
     #[inline(always)]
     fn prefetch_before(self, address: *const u8, words: Self::Words) -> Self::Words {
         self.prefetch(address);
