@@ -11,6 +11,7 @@ mod format;
 pub mod gpu;
 pub mod math;
 mod memory;
+pub mod parallel;
 mod pool;
 pub mod projection;
 mod quantize;

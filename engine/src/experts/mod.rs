@@ -59,8 +59,8 @@ impl Store {
         plan: &Plan,
         backend: &mut dyn Backend,
         top_k: usize,
-        slots: usize,
     ) -> Result<Store> {
+        let slots = plan.slots.expect("only a plan that streams has a store");
         let layers = (model.config.dense_layers..).zip(model.weights.routed()).map(|(layer, routed)| {
             let cache = Cache::new(settings.cache_policy, routed.experts.len(), top_k, slots);
             LayerSlots::new(layer, cache, Placement::slot_bytes(&model, &routed.experts))

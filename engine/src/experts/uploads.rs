@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use particle_kernels::gpu::Bus;
-use particle_kernels::{Memory, gpu};
+use particle_kernels::{Memory, parallel};
 
 use super::source::{ExpertId, Extent, Placement, Source};
 use crate::settings::Io;
@@ -46,7 +46,7 @@ impl Uploads {
             }
         }
         let pinned = Memory::zeroed(end.max(1))?;
-        gpu::in_parallel(&pieces, |(id, place, extent)| {
+        parallel::in_parallel(&pieces, |(id, place, extent)| {
             // SAFETY: each piece has a place of its own, and nothing else has the memory yet.
             source.read(*id, extent, unsafe { pinned.bytes_mut(place.clone()) })
         })?;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
 use particle_kernels::Matrix;
-use particle_kernels::gpu::in_parallel;
+use particle_kernels::parallel::in_parallel;
 use sha2::{Digest, Sha256};
 
 pub use config::{Config, QkNorm};

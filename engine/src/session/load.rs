@@ -1,8 +1,9 @@
 //! Takes a session's page faults before its first token.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::convert::Infallible;
 
-use particle_kernels::{Matrix, Memory};
+use particle_kernels::Matrix;
+use particle_kernels::parallel::on_threads;
 
 use crate::Model;
 use crate::experts::Store;
@@ -20,16 +21,15 @@ pub fn load(model: &Model, weights: &[&Matrix], store: Option<&Store>) {
         })
         .collect();
     let (slots, lock) = (Vec::from_iter(store.into_iter().flat_map(Store::memories)), store.is_some());
-    let next = AtomicUsize::new(0);
     std::thread::scope(|scope| {
-        for thread in 0..THREADS {
-            scope.spawn(|| {
-                while let Some((matrix, range)) = pieces.get(next.fetch_add(1, Ordering::Relaxed)) {
-                    model.gguf.files[model.shard_of(matrix)].load(range.clone(), lock);
-                }
-            });
-            let share = slots.iter().copied().skip(thread).step_by(THREADS);
-            scope.spawn(|| share.for_each(Memory::commit));
-        }
+        scope.spawn(|| for_each(&slots, |memory| memory.commit()));
+        for_each(&pieces, |(matrix, range)| model.gguf.files[model.shard_of(matrix)].load(range.clone(), lock));
+    });
+}
+
+fn for_each<T: Sync>(items: &[T], each: impl Fn(&T) + Sync) {
+    let Ok::<_, Infallible>(_) = on_threads(THREADS, items, |item| {
+        each(item);
+        Ok(())
     });
 }

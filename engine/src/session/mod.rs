@@ -69,18 +69,9 @@ impl Session {
         let (shape, (plan, lease)) = (crate::plan::shape(&model, settings)?, Lease::plan(&model, settings)?);
         let device = plan.device;
         let mut backend = registry::open(device, &shape, plan.capacity(), &settings.choice())?;
-        let store = match plan.slots {
-            Some(slots) => Some(Store::new(
-                model.clone(),
-                source(&model)?,
-                settings,
-                &plan,
-                &mut *backend,
-                shape.mixture.top_k,
-                slots,
-            )?),
-            None => None,
-        };
+        let stream =
+            |_| Store::new(model.clone(), source(&model)?, settings, &plan, &mut *backend, shape.mixture.top_k);
+        let store = plan.slots.map(stream).transpose()?;
         let experts = model.weights.experts().filter(|_| store.is_none());
         let resident: Vec<_> = model.weights.common().chain(experts).collect();
         // CUDA reads the weights once, to copy them.

@@ -16,8 +16,9 @@ use objc2_metal::{
     MTLLanguageVersion, MTLLibrary, MTLResource, MTLResourceOptions, MTLResourceUsage, MTLSize,
 };
 
+use super::Room;
 use super::driver::{Address, Driver, Launch, Traits};
-use super::{Room, in_parallel};
+use crate::parallel::in_parallel;
 use crate::{Device, Error, Matrix, Memory, Result};
 
 // Without this framework, a program that has no window gets no default device.

@@ -20,7 +20,6 @@ mod weights;
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::{Backend, Capacity, Choice, Device, Error, KvType, Result, Shape};
 pub use driver::Bus;
@@ -76,22 +75,4 @@ pub fn footprint(shape: &Shape, capacity: Capacity, kv_type: KvType) -> [u64; 2]
 
 pub(crate) fn open(device: Device, shape: &Shape, capacity: Capacity, choice: &Choice) -> Result<Box<dyn Backend>> {
     Ok(Box::new(backend::Gpu::new(connect(device)?, shape, capacity, choice)?))
-}
-
-/// Maps `items` on all cores, up to 16, and keeps their order. It starts threads, so each item should take long.
-pub fn in_parallel<T: Sync, R: Send + Sync, E: Send + Sync>(
-    items: &[T],
-    each: impl Fn(&T) -> std::result::Result<R, E> + Sync,
-) -> std::result::Result<Vec<R>, E> {
-    let (next, results) = (AtomicUsize::new(0), Vec::from_iter(items.iter().map(|_| OnceLock::new())));
-    let work = || {
-        while let Some((item, result)) = items.iter().zip(&results).nth(next.fetch_add(1, Ordering::Relaxed)) {
-            if result.get_or_init(|| each(item)).is_err() {
-                next.store(items.len(), Ordering::Relaxed);
-            }
-        }
-    };
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(items.len()).min(16);
-    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
-    results.into_iter().filter_map(OnceLock::into_inner).collect()
 }

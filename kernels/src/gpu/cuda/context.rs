@@ -7,8 +7,9 @@ use cudarc::driver::sys::{self, CUdevice_attribute::*};
 use cudarc::driver::{DriverError, result};
 
 use super::compiler;
+use crate::gpu::KERNEL_FOLDER;
 use crate::gpu::driver::Traits;
-use crate::gpu::{KERNEL_FOLDER, in_parallel};
+use crate::parallel::in_parallel;
 use crate::{Error, Result};
 
 /// The first driver that has every call made here.

@@ -7,7 +7,7 @@ use cudarc::driver::{result, sys};
 
 use super::context::Context;
 use crate::gpu::driver::{Address, Bus};
-use crate::gpu::in_parallel;
+use crate::parallel::in_parallel;
 use crate::{Error, Matrix, Memory, Result};
 
 /// `CU_STREAM_PER_THREAD`: a stream of the calling thread's own.

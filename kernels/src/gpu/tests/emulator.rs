@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use libloading::Library;
 
+use crate::gpu::Room;
 use crate::gpu::cuda::compiler;
 use crate::gpu::driver::{Address, Driver, Launch, Traits};
-use crate::gpu::{Room, in_parallel};
+use crate::parallel::in_parallel;
 use crate::{Device, Error, Matrix, Memory, Result};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/tests/stand_in");
