@@ -36,6 +36,11 @@ named_enum!(
 );
 
 impl Activations {
+    /// What weights of `format` are multiplied with.
+    pub fn with(self, format: crate::Format) -> Activations {
+        if format.is_quantized() { self } else { Activations::F32 }
+    }
+
     /// What ran instead, if anything did, given whether float weights and quantized weights were multiplied.
     pub(crate) fn fallback(self, [floats, quantized]: [bool; 2]) -> Option<(&'static str, String)> {
         let ran = if quantized { "q8, and f32 with float weights" } else { "f32" };

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::pool::Disjoint;
 use crate::projection::{Inputs, MAX_TOKENS, Project, Weights};
-use crate::simd::{Simd, with_simd};
+use crate::simd::with_simd;
 use crate::{Activations, Isa, Matrix, Pool, Result, math};
 
 /// The rows of a task: whole panels of the widest ISA. One token's task and the next, which is being fetched, stay
@@ -110,9 +110,8 @@ impl Multiplier {
             let (Tile { product, tokens, .. }, rows) = locate(task);
             let next = next.map(locate).map_or(&[][..], |(tile, rows)| tile.product.weights.weights(rows).bytes);
             let mut multiply = |weights: Weights, next, result: usize| {
-                let form = if weights.format.is_quantized() { activations } else { Activations::F32 };
-                worker.fetch(isa, weights.bytes, next);
-                worker.prepare(isa, form, product, &product.from[tokens.clone()]);
+                worker.fetch(weights.bytes, next);
+                worker.prepare(isa, activations.with(weights.format), product, &product.from[tokens.clone()]);
                 worker.results[result].resize(tokens.len() * rows.len(), 0.0);
                 project(isa, Weights { next, ..weights }, &worker.inputs, &mut worker.results[result]);
             };
@@ -130,10 +129,11 @@ impl Multiplier {
 }
 
 impl Worker {
-    /// Asks for weights that no kernel has fetched, in order, which is twice as fast as missing them across rows.
-    fn fetch(&mut self, isa: Isa, weights: &[u8], next: &[u8]) {
+    /// Reads weights that no kernel has fetched, in order, which is twice as fast as missing them across rows. A
+    /// burst of prefetches would mostly be dropped.
+    fn fetch(&mut self, weights: &[u8], next: &[u8]) {
         if std::mem::replace(&mut self.fetched, next.as_ptr().addr()) != weights.as_ptr().addr() {
-            with_simd!(isa, s => weights.chunks(64).for_each(|line| s.prefetch(line.as_ptr())));
+            std::hint::black_box(weights.iter().step_by(64).fold(0, |all, byte| all ^ byte));
         }
     }
 

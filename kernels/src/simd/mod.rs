@@ -34,7 +34,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const REGISTERS: usize;
     /// How often a line is asked for. An x86 processor drops a prefetch that finds its queue full, and a later pass
     /// then saves the kernel from waiting out the whole miss.
-    const PREFETCH_PASSES: usize = if cfg!(target_arch = "x86_64") { 2 } else { 1 };
+    const PREFETCH_PASSES: usize = if cfg!(target_arch = "x86_64") { 3 } else { 1 };
     /// One `u32` a lane.
     type Words: Copy;
     /// One `f32` a lane.
