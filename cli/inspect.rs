@@ -78,12 +78,15 @@ fn plan_rows(plan: &Plan) -> Vec<(&'static str, String)> {
     let experts = plan.slots.map_or("resident".into(), |slots| format!("streamed through {slots} slots a layer"));
     let experts =
         if plan.pinned > 0 { format!("{experts}, from {} pinned in the host", Size(plan.pinned)) } else { experts };
-    vec![
+    let mut rows = vec![
         ("memory plan", format!("{} of a budget of {}, on {}", Size(plan.total()), Size(plan.budget), plan.device)),
         ("  common", Size(plan.common).to_string()),
         ("  experts", format!("{}, {experts}", Size(plan.experts))),
         ("  KV cache", format!("{} for {} positions", Size(plan.kv_cache), plan.context)),
         ("  scratch", format!("{}; prompts go {} tokens at a time", Size(plan.scratch), plan.batch)),
         ("  overhead", Size(plan.overhead).to_string()),
-    ]
+    ];
+    let coarse_head = format!("up to {} more, if greedy replies gain by it", Size(plan.coarse_head));
+    rows.extend((plan.coarse_head > 0).then_some(("  coarse head", coarse_head)));
+    rows
 }

@@ -120,14 +120,17 @@ fn footer(reply: &Reply, load_s: Option<f64>) -> String {
         Stop::Cancelled => "cancelled".into(),
     });
     let lookup = (*guessed_tokens > 0).then(|| format!("; {right_guesses} of {guessed_tokens} guesses right"));
+    let pruned =
+        (reply.decode.pruned_steps > 0).then(|| format!("; head pruned in {} steps", reply.decode.pruned_steps));
     format!(
-        "[{}]\n[prompt: {prompt_tokens} tokens, {reused_tokens} reused, {}; {}]\n[reply: {} tokens, {}{}; {}]",
+        "[{}]\n[prompt: {prompt_tokens} tokens, {reused_tokens} reused, {}; {}]\n[reply: {} tokens, {}{}{}; {}]",
         summary.join("; "),
         rate(reply.prefill_tps),
         counters(&reply.prefill),
         reply.tokens.len(),
         rate(reply.decode_tps),
         lookup.unwrap_or_default(),
+        pruned.unwrap_or_default(),
         counters(&reply.decode),
     )
 }

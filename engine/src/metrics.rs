@@ -33,6 +33,8 @@ named_enum!(
 #[serde(default)]
 pub struct Metrics {
     pub tokens: u64,
+    /// Greedy steps that skipped rows of the output head.
+    pub pruned_steps: u64,
     /// Time in the forward pass, apart from `read_wait_s`.
     pub compute_s: f64,
     /// Time with nothing to compute until a read finished.

@@ -3,6 +3,7 @@
 mod gpu;
 
 use particle_kernels::attention::KvCache;
+use particle_kernels::pruning::Pruner;
 use particle_kernels::{Capacity, Device, Shape};
 use serde::Serialize;
 
@@ -40,6 +41,8 @@ pub struct Plan {
     pub slot_bytes: u64,
     /// Experts held in the host's memory, for a GPU that streams them into its own.
     pub pinned: u64,
+    /// For greedy decoding's copy of the output head. It comes out of what `total` leaves of the budget, or is 0.
+    pub coarse_head: u64,
     pub context: usize,
     /// The most tokens that go through the layers together.
     pub batch: usize,
@@ -85,6 +88,7 @@ impl Plan {
         let resident = Plan {
             device: Device::Cpu,
             pinned: 0,
+            coarse_head: 0,
             budget,
             common: model.common_bytes(),
             kv_cache: (shape.layers * KvCache::bytes(settings.kv_type, shape.kv_heads, shape.head_size, context))
@@ -114,7 +118,9 @@ impl Plan {
         };
         let may_stay = asked_slots.is_none() && !crate::tier::needs_streaming(settings);
         if resident.slot_bytes == 0 || (may_stay && resident.total() <= budget) {
-            return if resident.total() <= budget { Ok(resident) } else { Err(refuse(resident.total())) };
+            let spare = budget.checked_sub(resident.total()).ok_or_else(|| refuse(resident.total()))?;
+            let coarse_head = Some(coarse_head(model, settings)).filter(|&bytes| bytes <= spare).unwrap_or(0);
+            return Ok(Plan { coarse_head, ..resident });
         }
 
         let (fixed, slot_bytes) = (resident.common + resident.kv_cache + resident.overhead, resident.slot_bytes);
@@ -137,7 +143,7 @@ impl Plan {
 
     /// The part of the host's memory that other processes cannot have.
     pub fn host_bytes(&self) -> u64 {
-        if self.device == Device::Cuda { self.overhead + self.pinned } else { self.total() }
+        if self.device == Device::Cuda { self.overhead + self.pinned } else { self.total() + self.coarse_head }
     }
 
     pub fn capacity(&self) -> Capacity {
@@ -153,6 +159,12 @@ impl Plan {
         let over = (self.total() - self.scratch + tokens as u64 * self.scratch_per_token).saturating_sub(self.budget);
         over.div_ceil(self.slot_bytes.max(1)) as usize
     }
+}
+
+/// The bounds allow for the rounding of the default kernel, and the reference is to stay plain.
+fn coarse_head(model: &Model, settings: &Settings) -> u64 {
+    let is_wanted = settings.prune_head && settings.projection.is_none_or(|name| name.get() == "vector");
+    if is_wanted { Pruner::bytes(&model.weights.head) as u64 } else { 0 }
 }
 
 /// The model's shape, with the number of active experts that `settings` ask for.

@@ -160,6 +160,12 @@ pub trait Backend: Send {
     /// `logit_scale * head × Normed` for some tokens, at most [`crate::Capacity::LOGIT_ROWS`].
     fn logits(&mut self, head: &Matrix, tokens: Range<usize>) -> Result<&[f32]>;
 
+    /// [`Backend::logits`] for one token, of which only the largest need be right: the others may be anywhere below
+    /// it. Also returns whether any were [pruned](crate::pruning) in that way.
+    fn greedy_logits(&mut self, head: &Matrix, token: usize) -> Result<(&[f32], bool)> {
+        Ok((self.logits(head, token..token + 1)?, false))
+    }
+
     fn read(&mut self, buffer: Buffer) -> Result<&[f32]>;
 
     /// Waits for everything queued, after which the weights it used may be overwritten.

@@ -14,6 +14,7 @@ mod memory;
 pub mod parallel;
 mod pool;
 pub mod projection;
+pub mod pruning;
 mod quantize;
 pub mod registry;
 pub mod routing;

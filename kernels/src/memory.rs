@@ -16,6 +16,14 @@ fn reserve(bytes: usize) -> Result<MmapMut> {
     map.map_err(|cause| Error(format!("cannot reserve {bytes} bytes of memory: {cause}")))
 }
 
+/// Huge pages take fewer faults, and make uncached reads cheap to pin. They are a hint: everything works without them.
+fn reserve_huge(bytes: usize) -> Result<MmapMut> {
+    let map = reserve(bytes)?;
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Ok(map)
+}
+
 /// Host memory that holds weights: a mapped file, or slots that reads fill.
 #[derive(Debug)]
 pub struct Memory {
@@ -26,11 +34,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn zeroed(bytes: usize) -> Result<Arc<Memory>> {
-        let map = reserve(bytes)?;
-        // Huge pages make uncached reads into it cheap to pin. They are a hint: everything works without them.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Arc::new(Memory { map: map.into(), writable: true, is_file: false }))
+        Ok(Arc::new(Memory { map: reserve_huge(bytes)?.into(), writable: true, is_file: false }))
     }
 
     pub fn copy_of(bytes: &[u8]) -> Result<Arc<Memory>> {
@@ -154,6 +158,11 @@ pub(crate) struct Floats(MmapMut);
 impl Floats {
     pub fn new(len: usize) -> Result<Floats> {
         reserve(len.max(1).saturating_mul(4)).map(Floats)
+    }
+
+    /// For many floats that will all be used.
+    pub fn huge(len: usize) -> Result<Floats> {
+        reserve_huge(len.max(1).saturating_mul(4)).map(Floats)
     }
 
     /// Gives the pages back to the system. The values become unspecified.

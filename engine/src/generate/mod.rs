@@ -161,6 +161,9 @@ impl Generator {
     /// Feeds `last` and the `guesses` after it, and draws tokens for as long as they confirm the guesses. Logits do
     /// not depend on the batch, and nothing is drawn after a wrong guess, so plain steps would draw the same.
     fn step(&mut self, last: u32, guesses: &[u32]) -> Result<Vec<u32>> {
+        if guesses.is_empty() && self.sampler.is_greedy() {
+            return Ok(vec![self.sampler.sample(self.session.feed_greedy(last)?)?]);
+        }
         let (held, mut drawn) = (self.session.tokens().len(), Vec::new());
         let mut on_track = Ok(true);
         self.session.feed_all(&[&[last], guesses].concat(), |_, logits| {

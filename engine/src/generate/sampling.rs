@@ -72,6 +72,10 @@ impl Sampler {
         Ok(Self { sampling, random: Xoshiro256PlusPlus::seed_from_u64(seed), ..Self::default() })
     }
 
+    pub(crate) fn is_greedy(&self) -> bool {
+        self.sampling.temperature == 0.0
+    }
+
     /// Draws a token. A NaN or an infinite best logit is an error, since any choice would hide it.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
         let Sampling { temperature, top_k, top_p, .. } = self.sampling;
@@ -80,7 +84,7 @@ impl Sampler {
         let Some(&best) = self.candidates.first().filter(|best| best.score.is_finite() && !has_nan) else {
             return Err(Error::Invalid("the model's logits are not finite: its weights may be damaged".into()));
         };
-        if temperature == 0.0 {
+        if self.is_greedy() {
             return Ok(best.id);
         }
         if (1..logits.len()).contains(&top_k) {

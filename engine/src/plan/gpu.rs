@@ -47,7 +47,7 @@ pub(crate) fn choose_device(model: &Model, settings: &Settings) -> Result<Device
 
 /// The plan for a CPU with all the memory it could want.
 fn unbounded(model: &Model, settings: &Settings) -> Result<Plan> {
-    Plan::within(model, &Settings { memory: None, ..settings.clone() }, Some(u64::MAX))
+    Plan::within(model, &Settings { memory: None, prune_head: false, ..settings.clone() }, Some(u64::MAX))
 }
 
 pub(super) fn plan(device: Device, model: &Model, settings: &Settings, available: Option<u64>) -> Result<Plan> {

@@ -53,10 +53,16 @@ impl Session {
     }
 
     /// The logits at `positions`, which the last [`Session::forward`] must have left ready.
-    pub(super) fn head(&mut self, positions: Range<usize>) -> Result<&[f32]> {
-        let rows = positions.start - self.rows.start..positions.end - self.rows.start;
+    /// With `greedy` there is one position, and only its largest logit need be right.
+    pub(super) fn head(&mut self, positions: Range<usize>, greedy: bool) -> Result<&[f32]> {
+        let (head, rows) =
+            (&self.model.weights.head, positions.start - self.rows.start..positions.end - self.rows.start);
         self.recorder.start_lap();
-        let logits = self.backend.logits(&self.model.weights.head, rows)?;
+        let (logits, is_pruned) = match greedy && self.plan.coarse_head > 0 {
+            true => self.backend.greedy_logits(head, rows.start)?,
+            false => (self.backend.logits(head, rows)?, false),
+        };
+        self.recorder.metrics.pruned_steps += u64::from(is_pruned);
         self.recorder.lap(self.model.weights.layers.len(), Operation::Head);
         self.model.check_unchanged()?;
         Ok(logits)

@@ -121,7 +121,14 @@ impl Session {
         while let Some(batch) = batches.next() {
             self.run_batch(batch, usize::from(batches.peek().is_none()))?;
         }
-        self.head(self.tokens.len() - 1..self.tokens.len())
+        self.head(self.tokens.len() - 1..self.tokens.len(), false)
+    }
+
+    /// Like [`Session::feed`], but only the largest logits are right, and the others may be anywhere below them.
+    pub fn feed_greedy(&mut self, token: u32) -> Result<&[f32]> {
+        self.check(&[token])?;
+        self.run_batch(&[token], 1)?;
+        self.head(self.tokens.len() - 1..self.tokens.len(), true)
     }
 
     /// Appends `tokens` and computes no logits.
@@ -137,7 +144,7 @@ impl Session {
         for batch in self.plan.batches(tokens) {
             self.run_batch(batch, batch.len())?;
             for first in self.rows.clone().step_by(Capacity::LOGIT_ROWS) {
-                let logits = self.head(first..self.rows.end.min(first + Capacity::LOGIT_ROWS))?;
+                let logits = self.head(first..self.rows.end.min(first + Capacity::LOGIT_ROWS), false)?;
                 (first..).zip(logits.chunks(vocabulary)).for_each(|(position, logits)| each(position, logits));
             }
         }

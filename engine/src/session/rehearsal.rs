@@ -15,7 +15,7 @@ impl Session {
         let store = self.store.take();
         for tokens in [1, 2, SMALL_BATCH + 1].map(|tokens| tokens.min(self.plan.batch)) {
             self.forward(&vec![0; tokens], tokens)?;
-            self.head(0..tokens.min(2))?;
+            self.head(0..tokens.min(2), false)?;
         }
         self.store = store;
         // In a prompt, the page faults of this buffer would keep the GPU waiting.

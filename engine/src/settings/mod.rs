@@ -107,6 +107,8 @@ settings! {
     "grouped-experts" grouped_experts: bool = true;
     /// Compute what is ready while the rest is being read, and queue a GPU's work without waiting for each operation
     "deferred-decode" deferred_decode: bool = true;
+    /// Let greedy replies skip the rows of the output head that cannot win; it changes the speed and never the tokens
+    "prune-head" prune_head: bool = true;
     /// Ceiling on the process's whole footprint, such as 6GiB; auto is what the machine has free
     "memory" memory: Option<Size> = None;
     /// Ceiling on GPU memory, the driver's share included; auto is what the GPU has free

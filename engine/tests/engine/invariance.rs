@@ -105,3 +105,21 @@ fn replaying_a_saved_trace_gives_the_live_counts_and_belady_does_no_worse() {
         assert!(trace.replay(None, slots).decode.hits >= replay.decode.hits);
     }
 }
+
+#[test]
+fn pruning_the_head_changes_no_greedy_token() {
+    let run = |text: &str| {
+        let mut session = session(text);
+        let tokens = particle_engine::tokens::default_stream(session.model(), 100);
+        let mut best = |token| {
+            let logits = session.feed_greedy(token).unwrap();
+            let id = particle_engine::Sampler::default().sample(logits).unwrap();
+            (id, logits[id as usize].to_bits())
+        };
+        (Vec::from_iter(tokens.into_iter().map(&mut best)), session.take_metrics().pruned_steps)
+    };
+    let (plain, pruned) = (run("prune-head=false"), run(""));
+    assert_eq!((plain.0, plain.1, pruned.1), (pruned.0, 0, 36));
+    let no_room = session("").plan().total();
+    assert_eq!(run(&format!("memory={no_room}")).1, 0);
+}

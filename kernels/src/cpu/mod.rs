@@ -7,7 +7,8 @@ use std::ops::Range;
 use crate::attention::{Attend, KvCache, Queries};
 use crate::memory::Floats;
 use crate::pool::Disjoint;
-use crate::projection::Project;
+use crate::projection::{Inputs, Project};
+use crate::pruning::{Pruner, Step};
 use crate::registry::{ATTENTIONS, PROJECTIONS, ROUTINGS, find};
 use crate::routing::{Routes, Select};
 use crate::simd::with_simd;
@@ -47,6 +48,7 @@ pub struct Cpu {
     routed: Branches,
     shared: Branches,
     logits: Floats,
+    pruner: Pruner,
     /// Whether float weights, which take FP32 activations, and quantized weights have been multiplied.
     met_weights: [bool; 2],
 }
@@ -95,6 +97,7 @@ impl Cpu {
             routed: Branches { hidden: rows(top_k * shape.mixture.width)?, output: rows(top_k * shape.hidden)? },
             shared: Branches { hidden: rows(shape.shared_width)?, output: rows(shape.hidden)? },
             logits: Floats::new(Capacity::LOGIT_ROWS * shape.vocabulary)?,
+            pruner: Pruner::default(),
             met_weights: [false; 2],
         })
     }
@@ -281,6 +284,18 @@ impl Backend for Cpu {
         let product = Product { from: &self.counting[tokens], then: Then::Store(self.shape.logit_scale), ..plain };
         self.multiplier.run(self.projection, self.choice.activations, &[product]);
         Ok(&self.logits[..count * head.rows])
+    }
+
+    fn greedy_logits(&mut self, head: &Matrix, token: usize) -> Result<(&[f32], bool)> {
+        let (isa, mut inputs) = (self.multiplier.isa, Inputs::default());
+        inputs.gather(isa, self.choice.activations.with(head.format), &self.normed, head.columns, &[token as u32]);
+        let step = Step { isa, project: self.projection, head, inputs: &inputs, scale: self.shape.logit_scale };
+        let is_pruned = self.pruner.prune(&mut self.multiplier.pool, &step, &mut self.logits[..head.rows]);
+        if !is_pruned {
+            self.logits(head, token..token + 1)?;
+            self.pruner.watch(&mut self.multiplier.pool, &step, &self.logits[..head.rows]);
+        }
+        Ok((&self.logits[..head.rows], is_pruned))
     }
 
     fn read(&mut self, buffer: Buffer) -> Result<&[f32]> {

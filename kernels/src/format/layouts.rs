@@ -56,7 +56,7 @@ macro_rules! layout {
 
 /// In every byte, the `width` bits from bit `from` on, moved to bit `to`.
 #[inline(always)]
-fn bits<S: Simd>(s: S, word: S::Words, from: usize, width: usize, to: usize) -> S::Words {
+pub fn bits<S: Simd>(s: S, word: S::Words, from: usize, width: usize, to: usize) -> S::Words {
     let moved = if from >= to { s.shr(word, (from - to) as u32) } else { s.shl(word, (to - from) as u32) };
     s.and(moved, s.word((((1 << width) - 1) << to) * 0x0101_0101))
 }

@@ -15,6 +15,12 @@ pub struct Ahead {
 }
 
 impl Ahead {
+    /// For weights that are themselves read in order.
+    #[inline(always)]
+    pub fn of_stream<T>(weights: &[T], step: usize) -> Ahead {
+        Ahead { next: weights.as_ptr().cast::<u8>().wrapping_add(LEAD), step }
+    }
+
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, s: S) {
         for line in 0..self.step.div_ceil(64) {

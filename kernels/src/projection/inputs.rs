@@ -84,6 +84,15 @@ pub struct Inputs {
 }
 
 impl Inputs {
+    /// The first token's values as a kernel sees them, after any rounding.
+    pub fn first_token(&self, columns: usize) -> Vec<f32> {
+        let expand =
+            |group: &Quantized| bytemuck::cast::<_, [i8; GROUP]>(group.codes).map(|code| group.scale * f32::from(code));
+        let mut groups = Vec::from_iter(self.floats.iter().step_by(self.tokens).copied());
+        groups.extend(self.quantized.iter().step_by(self.tokens).map(expand));
+        groups.as_flattened()[..columns].to_vec()
+    }
+
     /// Takes the given rows, at most [`MAX_TOKENS`], of `source`, whose rows have `columns` values.
     pub fn gather(&mut self, isa: Isa, activations: Activations, source: &[f32], columns: usize, rows: &[u32]) {
         assert!(rows.len() <= MAX_TOKENS);

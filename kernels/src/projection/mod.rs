@@ -5,6 +5,7 @@
 mod ahead;
 mod inputs;
 
+pub(crate) use ahead::Ahead;
 pub use inputs::{Inputs, MAX_TOKENS, Quantized};
 
 use crate::{Format, Isa};

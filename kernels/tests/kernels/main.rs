@@ -5,6 +5,7 @@ mod backends;
 mod blocks;
 mod math;
 mod projection;
+mod pruning;
 mod routing;
 
 use particle_kernels::{Format, Matrix};
