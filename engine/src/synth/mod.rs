@@ -14,7 +14,7 @@ use crate::source::Progress;
 use crate::{Error, Result, cache_dir, disk, suggest};
 
 /// Part of a cached file's name. It goes up whenever the same seed would give other bytes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const ARCHITECTURE: &str = "bailingmoe2";
 const HEAD_SIZE: usize = 64;
 /// Weights generated at a time.
@@ -170,6 +170,9 @@ impl Preset {
             ("expert_count", self.experts),
             ("expert_used_count", 6),
             ("expert_shared_count", 1),
+            // ik_llama.cpp has no default for these two.
+            ("expert_group_count", 1),
+            ("expert_group_used_count", 1),
             ("expert_gating_func", 2),
             ("expert_feed_forward_length", self.width),
             ("expert_shared_feed_forward_length", self.width),
