@@ -1,34 +1,72 @@
-//! Fetches the next weights front to back while these are read across, which hardware prefetchers follow poorly.
+//! Fetches the next weights in order while these are read across, which hardware prefetchers follow poorly.
+//!
+//! On x86 three cursors ask for lines, and what they are best used for depends on the maker. AMD's cores drop a
+//! prefetch that finds their queue full, so the cursors follow each other and the later ones fill the gaps. Intel's
+//! drop none but have few in flight, so each cursor takes a third of the weights and keeps a hardware prefetcher going.
 
 use crate::format::layouts::Layout;
 use crate::format::panel::GROUP;
 use crate::simd::Simd;
 
-/// The distance between the passes of [`Simd::PREFETCH_PASSES`]: about what a core has in flight.
+const CURSORS: usize = if cfg!(target_arch = "x86_64") { 3 } else { 1 };
+/// Between cursors that follow each other: about what a core has in flight.
 const LEAD: usize = 4096;
+
+fn cursors_divide_the_weights() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        static IS_INTEL: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu");
+        *IS_INTEL
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
 
 #[derive(Clone, Copy)]
 pub struct Ahead {
-    pub next: *const u8,
-    /// Bytes for each group multiplied.
-    pub step: usize,
+    /// The last cursor, and the distance to each further one.
+    next: *const u8,
+    gap: usize,
+    is_divided: bool,
+    /// Bytes that are multiplied between two calls of `advance`.
+    step: usize,
 }
 
 impl Ahead {
-    /// For weights that are themselves read in order.
+    /// Fetches `bytes` from `next` on. Any address is allowed.
     #[inline(always)]
-    pub fn of_stream<T>(weights: &[T], step: usize) -> Ahead {
-        Ahead { next: weights.as_ptr().cast::<u8>().wrapping_add(LEAD), step }
+    pub fn new(next: *const u8, bytes: usize, step: usize) -> Ahead {
+        let is_divided = cursors_divide_the_weights();
+        Ahead { next, gap: if is_divided { bytes / CURSORS } else { LEAD }, is_divided, step }
+    }
+
+    /// The same walk, once `bytes` more have been multiplied.
+    #[inline(always)]
+    pub fn after(self, bytes: usize) -> Ahead {
+        Ahead { next: self.next.wrapping_add(if self.is_divided { bytes.div_ceil(CURSORS) } else { bytes }), ..self }
+    }
+
+    /// The same walk with a constant step, whose loop unrolls.
+    #[inline(always)]
+    pub fn by(self, step: usize) -> Ahead {
+        Ahead { step, ..self }
+    }
+
+    /// [`Ahead::by`] a group of each of `rows`.
+    #[inline(always)]
+    pub fn over<L: Layout>(self, rows: usize) -> Ahead {
+        self.by(L::BYTES * rows / (L::LEN / GROUP))
     }
 
     #[inline(always)]
-    pub fn advance<S: Simd>(&mut self, s: S) {
+    pub fn advance(&mut self, s: impl Simd) {
         for line in 0..self.step.div_ceil(64) {
-            for pass in 0..S::PREFETCH_PASSES {
-                s.prefetch(self.next.wrapping_add(64 * line + LEAD * pass));
+            for cursor in 0..CURSORS {
+                s.prefetch(self.next.wrapping_add(64 * line + self.gap * cursor));
             }
         }
-        self.next = self.next.wrapping_add(self.step);
+        *self = self.after(self.step);
     }
 
     /// [`Ahead::advance`], spread over the uses of `codes`.
@@ -37,16 +75,8 @@ impl Ahead {
         let lines = self.step.div_ceil(64);
         for line in 0..lines {
             let word = &mut codes[line * 8 / lines];
-            for pass in 0..S::PREFETCH_PASSES {
-                *word = s.prefetch_before(self.next.wrapping_add(64 * line + LEAD * pass), *word);
-            }
+            *word = s.prefetch_before(self.next.wrapping_add(64 * line), self.gap, *word);
         }
-        self.next = self.next.wrapping_add(self.step);
-    }
-
-    /// The same walk with a constant step, whose loop unrolls.
-    #[inline(always)]
-    pub fn over<L: Layout>(self, rows: usize) -> Ahead {
-        Ahead { step: L::BYTES * rows / (L::LEN / GROUP), ..self }
+        *self = self.after(self.step);
     }
 }

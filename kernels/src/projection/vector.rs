@@ -36,12 +36,10 @@ fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, o
     let (row_bytes, stride) = (weights.row_bytes(), format.bytes(columns));
     let mut padded = Vec::new();
     let next = if weights.next.is_empty() { weights.bytes } else { weights.next };
+    let ahead = Ahead::new(next.as_ptr(), weights.bytes.len(), stride * height / (columns / GROUP));
     let mut totals = std::mem::MaybeUninit::<[[S::Floats; P]; MAX_TOKENS]>::uninit();
     for (index, mut bytes) in weights.bytes.chunks(height * row_bytes).enumerate() {
-        let mut ahead = Ahead {
-            next: next.as_ptr().wrapping_add(index * height * row_bytes),
-            step: stride * height / (columns / GROUP),
-        };
+        let mut ahead = ahead.after(index * height * row_bytes);
         if bytes.len() < height * stride {
             padded.resize(height * stride, 0);
             for (to, from) in padded.chunks_exact_mut(stride).zip(bytes.chunks_exact(row_bytes)) {
@@ -205,7 +203,7 @@ fn one_token_of_floats<S: Simd>(panel: Panel<S>, format: Format, inputs: &[f32],
     #[inline(always)]
     fn sum<S: Simd>(panel: Panel<S>, format: Format, inputs: &[f32], ahead: Ahead) -> S::Floats {
         let (s, runs) = (panel.simd, if format == Format::F32 { 1 } else { 2 });
-        let (mut total, mut ahead) = (s.float(0.0), Ahead { step: 32 * S::LANES, ..ahead });
+        let (mut total, mut ahead) = (s.float(0.0), ahead.by(32 * S::LANES));
         for (index, inputs) in inputs.chunks_exact(8 * runs).enumerate() {
             let mut words = panel.words8(32 * index);
             ahead.advance_with(s, &mut words);

@@ -145,8 +145,7 @@ fn encode<S: Simd>(
     let outs = out.chunks_exact_mut(S::LANES * grade.row_words(columns));
     for (rows, out) in rows.chunks_exact(S::LANES * row_bytes).zip(outs) {
         let panel = Panel::new(s, rows, row_bytes);
-        let mut ahead =
-            Ahead { next: rows.as_ptr_range().end, step: S::LANES * format.bytes(columns) / (columns / GROUP) };
+        let mut ahead = Ahead::new(rows.as_ptr_range().end, rows.len(), rows.len() / (columns / GROUP));
         let (mut centred, mut squares, mut raw_squares) = (zero, zero, offset_squares(panel, format, columns));
         for (first, strip) in (0..).step_by(STRIP).zip(standard.chunks_mut(STRIP)) {
             panel.dequantize(format, first, strip);
@@ -252,7 +251,8 @@ fn multiply<S: Simd, const BITS: usize>(
     let mut highest = s.float(f32::MIN);
     for (panel, out) in panels.chunks_exact(panels.len() / (TASK / S::LANES)).zip(out.chunks_exact_mut(S::LANES)) {
         let (fields, groups) = panel.split_at(FIELDS * S::LANES);
-        let (mut total, mut ahead) = (s.float(terms.offset), Ahead::of_stream(groups, 4 * BITS * S::LANES));
+        let mut total = s.float(terms.offset);
+        let mut ahead = Ahead::new(panel.as_ptr_range().end.cast(), size_of_val(panel), 4 * BITS * S::LANES);
         for (group, input) in groups.chunks_exact(BITS * S::LANES).zip(inputs) {
             let words: [_; BITS] = each!(i => s.bits(s.load(&group[i * S::LANES..])));
             let mut codes = each!(i => {

@@ -1,6 +1,5 @@
 //! AVX2 with FMA and F16C: eight lanes.
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
@@ -35,15 +34,7 @@ impl Avx2 {
     }
 }
 
-#[inline]
-#[target_feature(enable = "avx2")]
-fn pinned_prefetch(address: *const u8, mut words: __m256i) -> __m256i {
-    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
-    unsafe {
-        asm!("prefetcht0 [{}] /* {} */", in(reg) address.addr(), inout(ymm_reg) words, options(nomem, nostack, preserves_flags))
-    };
-    words
-}
+pinned_prefetch!("avx2", __m256i, ymm_reg);
 
 impl Simd for Avx2 {
     const LANES: usize = 8;
@@ -126,7 +117,7 @@ impl Simd for Avx2 {
         fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
         fn load_f16(values: &[f16]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast())) }
         fn store(a: __m256, out: &mut [f32]) { _mm256_storeu_ps(out[..8].as_mut_ptr(), a) }
-        fn prefetch_before(address: *const u8, words: __m256i) -> __m256i { pinned_prefetch(address, words) }
+        fn prefetch_before(address: *const u8, gap: usize, words: __m256i) -> __m256i { pinned_prefetch(address, gap, words) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

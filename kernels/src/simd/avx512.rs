@@ -1,6 +1,5 @@
 //! AVX-512 with VNNI: sixteen lanes.
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
@@ -37,15 +36,7 @@ impl Avx512 {
     }
 }
 
-#[inline]
-#[target_feature(enable = "avx512f")]
-fn pinned_prefetch(address: *const u8, mut words: __m512i) -> __m512i {
-    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
-    unsafe {
-        asm!("prefetcht0 [{}] /* {} */", in(reg) address.addr(), inout(zmm_reg) words, options(nomem, nostack, preserves_flags))
-    };
-    words
-}
+pinned_prefetch!("avx512f", __m512i, zmm_reg);
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
@@ -141,7 +132,7 @@ impl Simd for Avx512 {
         fn load(values: &[f32]) -> __m512 { _mm512_loadu_ps(values[..16].as_ptr()) }
         fn load_f16(values: &[f16]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(values[..16].as_ptr().cast())) }
         fn store(a: __m512, out: &mut [f32]) { _mm512_storeu_ps(out[..16].as_mut_ptr(), a) }
-        fn prefetch_before(address: *const u8, words: __m512i) -> __m512i { pinned_prefetch(address, words) }
+        fn prefetch_before(address: *const u8, gap: usize, words: __m512i) -> __m512i { pinned_prefetch(address, gap, words) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

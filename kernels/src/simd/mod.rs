@@ -16,6 +16,26 @@ macro_rules! instructions {
     )*};
 }
 
+/// [`Simd::prefetch_before`] for x86, where `words` is a register of the class `$register`.
+#[cfg(target_arch = "x86_64")]
+macro_rules! pinned_prefetch {
+    ($feature:literal, $words:ty, $register:ident) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn pinned_prefetch(address: *const u8, gap: usize, mut words: $words) -> $words {
+            // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+            unsafe {
+                std::arch::asm!(
+                    "prefetcht0 [{0} + 2 * {1}]", "prefetcht0 [{0} + {1}]", "prefetcht0 [{0}] /* {2} */",
+                    in(reg) address.addr(), in(reg) gap, inout($register) words,
+                    options(nomem, nostack, preserves_flags),
+                )
+            };
+            words
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -32,9 +52,6 @@ pub use scalar::Scalar;
 pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     const REGISTERS: usize;
-    /// How often a line is asked for. An x86 processor drops a prefetch that finds its queue full, and a later pass
-    /// then saves the kernel from waiting out the whole miss.
-    const PREFETCH_PASSES: usize = if cfg!(target_arch = "x86_64") { 3 } else { 1 };
     /// One `u32` a lane.
     type Words: Copy;
     /// One `f32` a lane.
@@ -111,9 +128,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn prefetch(self, address: *const u8);
 
     /// [`Simd::prefetch`], kept next to the use of `words`, which it returns. Left to itself the compiler gathers
-    /// prefetches into bursts, which overflow the queue.
+    /// prefetches into bursts, which overflow the queue. On x86 it also asks for the lines one and two `gap`s further on.
     #[inline(always)]
-    fn prefetch_before(self, address: *const u8, words: Self::Words) -> Self::Words {
+    fn prefetch_before(self, address: *const u8, _gap: usize, words: Self::Words) -> Self::Words {
         self.prefetch(address);
         words
     }
