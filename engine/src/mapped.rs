@@ -70,6 +70,11 @@ impl MappedFile {
     /// far as the system allows. Both are hints: whatever they miss is faulted in on use.
     pub(crate) fn load(&self, range: std::ops::Range<usize>, lock: bool) {
         #[cfg(target_os = "linux")]
+        if !lock {
+            // Huge pages load faster. They also bring in the range's neighbours, for which streaming has no room.
+            let _ = self.memory.raw().advise_range(memmap2::Advice::HugePage, range.start, range.len());
+        }
+        #[cfg(target_os = "linux")]
         let advice = memmap2::Advice::PopulateRead;
         #[cfg(not(target_os = "linux"))]
         let advice = memmap2::Advice::WillNeed;
