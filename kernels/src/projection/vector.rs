@@ -10,6 +10,9 @@ use crate::format::panel::{GROUP, Group, Panel, STRIP, float_run};
 use crate::simd::{Simd, each, with_simd};
 use crate::{Format, Isa};
 
+/// Up to here, keeping a group in registers gains more than a second panel does.
+const FEW_TOKENS: usize = 16;
+
 pub fn project(isa: Isa, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
     // Float rows are a power of two apart, so sixteen of them crowd one set of the first-level cache. That costs one
     // token more than the wider vectors gain, unless they also have F16 to convert.
@@ -21,7 +24,8 @@ pub fn project(isa: Isa, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
 #[inline(always)]
 fn by_shape<S: Simd>(s: S, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
     // Two panels halve the loads of activations, where there are registers for both.
-    if S::REGISTERS >= 32 && inputs.tokens > 1 {
+    let most_for_one_panel = if inputs.quantized.is_empty() { 1 } else { FEW_TOKENS };
+    if S::REGISTERS >= 32 && inputs.tokens > most_for_one_panel {
         by_panels::<S, 2>(s, weights, inputs, out)
     } else {
         by_panels::<S, 1>(s, weights, inputs, out)
@@ -56,6 +60,9 @@ fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, o
         } else if P == 1 && inputs.tokens == 1 {
             totals[0][0] =
                 with_layout!(format, L => one_token::<S, L>(panels[0], &inputs.quantized, ahead), else unreachable!());
+        } else if P == 1 && S::REGISTERS >= 32 {
+            let totals = totals.as_flattened_mut().as_chunks_mut().0;
+            with_layout!(format, L => few_tokens::<S, L>(panels[0], &inputs.quantized, ahead, totals), else unreachable!());
         } else {
             with_layout!(format, L => many_tokens::<S, L, P>(panels, format, &inputs.quantized, ahead, totals), else unreachable!());
         }
@@ -130,6 +137,28 @@ fn add_groups<'a, S: Simd, L: Layout, const P: usize, const T: usize>(
     (totals_left, inputs_left)
 }
 
+/// Hands over each group of a panel while it is in registers, with the inputs of all `tokens` for it.
+#[inline(always)]
+fn for_each_group<S: Simd, L: Layout>(
+    panel: Panel<S>,
+    inputs: &[Quantized],
+    tokens: usize,
+    ahead: Ahead,
+    mut multiply: impl FnMut(&[Group<S>; 1], &[Quantized]),
+) {
+    let mut ahead = ahead.over::<L>(S::LANES);
+    for (block, inputs) in inputs.chunks_exact(L::LEN / GROUP * tokens).enumerate() {
+        L::unpack(
+            panel.block::<L>(block),
+            #[inline(always)]
+            |index, mut group| {
+                ahead.advance_with(panel.simd, &mut group.codes);
+                multiply(&[group], &inputs[index * tokens..][..tokens]);
+            },
+        );
+    }
+}
+
 /// Decode's kernel: a group goes from its block to the total without leaving the registers.
 #[inline(never)]
 fn one_token<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: Ahead) -> S::Floats {
@@ -137,18 +166,37 @@ fn one_token<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: A
     s.enable(
         #[inline(always)]
         move || {
-            let (mut total, mut ahead) = ([[s.float(0.0)]], ahead.over::<L>(S::LANES));
-            for (block, inputs) in inputs.chunks_exact(L::LEN / GROUP).enumerate() {
-                L::unpack(
-                    panel.block::<L>(block),
-                    #[inline(always)]
-                    |index, mut group| {
-                        ahead.advance_with(s, &mut group.codes);
-                        add_group::<S, L, 1, 1>(s, &mut total, &[group], std::array::from_ref(&inputs[index]));
-                    },
-                );
-            }
+            let mut total = [[s.float(0.0)]];
+            for_each_group::<S, L>(
+                panel,
+                inputs,
+                1,
+                ahead,
+                #[inline(always)]
+                |group, inputs| add_group::<S, L, 1, 1>(s, &mut total, group, std::array::from_ref(&inputs[0])),
+            );
             total[0][0]
+        },
+    )
+}
+
+/// For a short prompt, a check of guesses, or an expert's share of a longer prompt.
+#[inline(never)]
+fn few_tokens<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: Ahead, totals: &mut [[S::Floats; 1]]) {
+    let s = panel.simd;
+    s.enable(
+        #[inline(always)]
+        move || {
+            for_each_group::<S, L>(
+                panel,
+                inputs,
+                totals.len(),
+                ahead,
+                #[inline(always)]
+                |group, inputs| {
+                    add_groups::<S, L, 1, 1>(s, totals, group, inputs);
+                },
+            )
         },
     )
 }

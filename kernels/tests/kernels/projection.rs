@@ -47,7 +47,7 @@ proptest! {
     fn every_variant_agrees_with_f64_and_exact_ones_with_the_reference(
         seed: u64,
         (rows, columns) in (1..70usize, 1..700usize),
-        tokens in prop_oneof![Just(1), 2..9usize, 9..=MAX_TOKENS],
+        tokens in prop_oneof![Just(1), 2..17usize, 17..=MAX_TOKENS],
         (weight_power, input_power) in (-4..3i32, -20..20i32),
     ) {
         for (format, activations) in arithmetics() {
