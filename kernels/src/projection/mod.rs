@@ -3,6 +3,7 @@
 //! The order of every sum is fixed; `reference.rs` spells it out.
 
 mod ahead;
+mod floats;
 mod inputs;
 
 pub(crate) use ahead::Ahead;

@@ -4,6 +4,7 @@
 //! that saves anything depends on the model and the text, so a [`Pruner`] first watches some steps of the whole head.
 
 mod coarse;
+mod encode;
 mod frame;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
