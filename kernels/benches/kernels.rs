@@ -32,7 +32,7 @@ fn projection(criterion: &mut Criterion) {
         let matrix = std::cell::LazyCell::new(|| Matrix::random(format, parts * rows, columns, 1, 0.02).unwrap());
         let mut group = criterion.benchmark_group(format!("projection/{format}"));
         group.throughput(Throughput::BytesDecimal(format.bytes(rows * columns) as u64));
-        for &activations in Activations::ALL.iter().filter(|&&form| format.is_quantized() || form == Activations::F32) {
+        for &activations in Activations::ALL.iter().filter(|&&form| form.with(format) == form) {
             for (tokens, (name, project, isa)) in
                 [1, 12, 64].into_iter().flat_map(|tokens| runs(PROJECTIONS).into_iter().map(move |run| (tokens, run)))
             {

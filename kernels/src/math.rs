@@ -3,9 +3,17 @@
 //! It is plain Rust that the compiler vectorizes, and it calls no maths library, so its bits are the same everywhere.
 
 use crate::RopeStyle;
+use crate::simd::{Simd, each};
 
 /// At 1.5 * 2^23 a float's last place is worth 1, so adding this rounds and leaves the integer in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// The integers of four values with [`ROUNDER`] added, as the bytes of a word.
+#[inline(always)]
+pub(crate) fn pack_rounded<S: Simd>(s: S, shifted: [S::Floats; 4]) -> S::Words {
+    let [a, b, c, d] = each!(i => s.shl(s.and(s.bits(shifted[i]), s.word(255)), 8 * i as u32));
+    s.or(s.or(a, b), s.or(c, d))
+}
 
 /// The nearest integer, ties to even, as a float and as an integer. `value` must be within ±2^22.
 #[inline(always)]

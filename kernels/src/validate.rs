@@ -46,7 +46,7 @@ pub fn checks(device: Device) -> Vec<Check> {
             for (&format, &activations) in Format::ALL.iter().flat_map(|f| Activations::ALL.iter().map(move |a| (f, a)))
             {
                 let choice = Choice { projection: Some(variant.name), ffn: Some(variant.name), activations, ..base };
-                if format.is_quantized() || activations == Activations::F32 {
+                if activations.with(format) == activations {
                     add(("projection", variant.name), choice, format, variant.exact);
                 }
             }

@@ -96,7 +96,7 @@ fn staged_bytes(form: Form, length: usize) -> usize {
 impl Gpu {
     /// What `format` is multiplied with, apart from tensor cores.
     pub(super) fn form(&self, format: Format) -> Form {
-        if format.is_quantized() && self.chosen.choice.activations == Activations::Q8 { Form::Q8 } else { Form::F32 }
+        if self.chosen.choice.activations.with(format) == Activations::Q8 { Form::Q8 } else { Form::F32 }
     }
 
     /// Whether a block can hold a converted row in its shared memory, beside its results.

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::format::panel::{GROUP, Panel};
-use crate::math::ROUNDER;
+use crate::math::{ROUNDER, pack_rounded};
 use crate::simd::{Simd, each, unrolled, with_simd};
 use crate::{Activations, Format, Isa};
 
@@ -57,8 +57,7 @@ impl Quantized {
         let (mut fields, mut sums) = ([[0.0; 16]; 12], [s.float(0.0); 2]);
         unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
             let shifted: [_; 4] = each!(i => s.add(s.mul(values[4 * word + i], inverse), s.float(ROUNDER)));
-            let [a, b, c, d] = each!(i => s.shl(s.and(s.bits(shifted[i]), s.word(255)), 8 * i as u32));
-            s.store(s.reinterpret(s.or(s.or(a, b), s.or(c, d))), &mut fields[word]);
+            s.store(s.reinterpret(pack_rounded(s, shifted)), &mut fields[word]);
             let [a, b, c, d] = each!(i => s.add(shifted[i], s.float(-ROUNDER)));
             sums[word / 4] = s.add(sums[word / 4], s.add(s.add(a, b), s.add(c, d)));
         });

@@ -5,7 +5,7 @@ use super::frame::Frame;
 use crate::Format;
 use crate::format::layouts::{Layout, bits, with_layout};
 use crate::format::panel::{GROUP, Panel, STRIP};
-use crate::math::ROUNDER;
+use crate::math::{ROUNDER, pack_rounded};
 use crate::projection::Ahead;
 use crate::simd::{Simd, each};
 
@@ -84,8 +84,7 @@ fn encode_group<S: Simd>(
             let error = s.mul_add(s.add(s.add(shifted[i], s.float(-ROUNDER)), s.float(-middle)), back, values[i]);
             s.mul_add(error, error, errors[i])
         });
-        let [a, b, c, d] = each!(i => s.shl(s.and(s.bits(shifted[i]), s.word(255)), 8 * i as u32));
-        *word = s.or(s.or(a, b), s.or(c, d));
+        *word = pack_rounded(s, shifted);
     }
     let mut fifths = s.word(0);
     for (i, &word) in codes.iter().enumerate() {

@@ -37,7 +37,7 @@ fn exact(activations: Activations, matrix: &Matrix, values: &[f32]) -> Vec<(f64,
 fn arithmetics() -> impl Iterator<Item = (Format, Activations)> {
     let all =
         Format::ALL.iter().flat_map(|&format| Activations::ALL.iter().map(move |&activations| (format, activations)));
-    all.filter(|(format, activations)| format.is_quantized() || *activations == Activations::F32)
+    all.filter(|(format, activations)| activations.with(*format) == *activations)
 }
 
 proptest! {
