@@ -29,6 +29,7 @@ mod session;
 pub mod settings;
 mod size;
 pub mod source;
+mod stamp;
 pub mod synth;
 pub mod tier;
 mod tokenizer;
@@ -45,6 +46,7 @@ pub use plan::{Plan, keep_gpu_kernels};
 pub use session::{Observer, Session};
 pub use settings::{SETTINGS, Settings};
 pub use size::Size;
+pub use stamp::Stamp;
 pub use tokenizer::{TextStream, Tokenizer};
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::plan::portable;
+use crate::redact::portable;
 use crate::to_json;
 
 /// A value up to this long stays on one line, whatever it holds.

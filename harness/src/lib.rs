@@ -13,6 +13,7 @@ pub mod machine;
 pub mod parity;
 pub mod plan;
 pub mod record;
+mod redact;
 pub mod report;
 pub mod run;
 mod schedule;

@@ -15,6 +15,7 @@ use particle_engine::{Result, Settings};
 use particle_kernels::{Activations, Device};
 use serde::{Deserialize, Serialize};
 
+use crate::redact::portable;
 pub use entry::{Entry, Value};
 pub use expand::{Draft, from_here};
 pub use schema::schema;
@@ -99,20 +100,6 @@ impl Comparison {
 /// `key=value, key=value`, without the folders of absolute paths.
 pub fn describe(pairs: &[(String, String)]) -> String {
     pairs.iter().map(|(key, value)| format!("{key}={}", portable(value))).collect::<Vec<_>>().join(", ")
-}
-
-/// Results get published, and should not tell where a machine keeps its files.
-/// So each absolute path in `text` is cut down to its file name.
-pub fn portable(text: &str) -> String {
-    fn cut(word: &str) -> &str {
-        let name = word.strip_prefix('/').and_then(|path| path.trim_end_matches('/').rsplit_once('/'));
-        name.map_or(word, |(_, name)| name)
-    }
-    // The spaces in a path that stands alone are its own.
-    if text.starts_with('/') && !text.contains(": ") {
-        return cut(text).into();
-    }
-    text.split_inclusive([' ', '\n', '=', '"', '\'', '`', '(', '[', ',']).map(cut).collect()
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

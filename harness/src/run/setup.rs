@@ -11,8 +11,9 @@ use particle_engine::{Error, Model, Result, pack, read_text, source, tokens};
 use super::{Options, Progress, program, simd};
 use crate::json::without_folders;
 use crate::machine::{Host, balloon};
-use crate::plan::{Arm, Comparison, Plan, Program, Source, portable};
+use crate::plan::{Arm, Comparison, Plan, Program, Source};
 use crate::record::{Inputs, Record};
+use crate::redact::portable;
 use crate::{At, digest, workload};
 
 const MAX_TEXT_BYTES: u64 = 256 << 20;
