@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
-use particle_engine::{Model, SETTINGS, Settings, source, tokens};
+use particle_engine::workload::Source;
+use particle_engine::{Model, SETTINGS, Settings, source};
 
 use crate::output::progress;
 
@@ -81,31 +82,51 @@ impl clap::FromArgMatches for SettingsArgs {
 /// Fixed token IDs: a prompt, then decode steps.
 #[derive(clap::Args)]
 pub struct WorkloadArgs {
-    /// A file of token IDs separated by white space [default: a seeded stream]
-    #[arg(long, value_name = "FILE")]
+    /// A file of token IDs separated by white space
+    #[arg(long, value_name = "FILE", group = "workload")]
     tokens: Option<PathBuf>,
+    /// A UTF-8 file, whose first tokens are fed
+    #[arg(long, value_name = "FILE", group = "workload")]
+    text_file: Option<PathBuf>,
+    /// A text, which is repeated if it is too short
+    #[arg(long, value_name = "TEXT", group = "workload", allow_hyphen_values = true)]
+    text: Option<String>,
     /// Tokens fed together at the start
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     pub prompt_tokens: u32,
     /// Tokens then fed one by one
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(..=1 << 24))]
-    decode_tokens: u32,
+    pub decode_tokens: u32,
 }
 
 impl WorkloadArgs {
+    /// By default a seeded stream, which needs no tokenizer and is the same for every build.
     pub fn tokens(&self, model: &Model) -> Result<Vec<u32>> {
-        let (count, limit) = ((self.prompt_tokens + self.decode_tokens) as usize, model.config.context);
+        self.load(model, Source::Seeded)
+    }
+
+    /// By default what experiments use, which is text for a trained model.
+    pub fn realistic_tokens(&self, model: &Model) -> Result<Vec<u32>> {
+        self.load(model, Source::Model)
+    }
+
+    /// The files that a run of this workload on `model` reads.
+    pub fn inputs(&self, model: &Model) -> Vec<PathBuf> {
+        self.tokens.iter().chain(&self.text_file).cloned().chain(model.inputs()).collect()
+    }
+
+    fn load(&self, model: &Model, default: Source) -> Result<Vec<u32>> {
+        let count = (self.prompt_tokens + self.decode_tokens) as usize;
+        let limit = model.config.context;
         ensure!(
             count <= limit,
             "the prompt and decode steps need {count} positions, beyond the model's context of {limit}"
         );
-        let Some(path) = &self.tokens else { return Ok(tokens::default_stream(model, count)) };
-        let (mut ids, vocabulary) = (tokens::read(path)?, model.config.shape.vocabulary);
-        ensure!(ids.len() >= count, "{}: holds {} token IDs, but {count} are needed", path.display(), ids.len());
-        ids.truncate(count);
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-            anyhow::bail!("{}: token ID {id} is outside the model's vocabulary of {vocabulary}", path.display());
-        }
-        Ok(ids)
+        let source = (self.tokens.clone().map(Source::TokensFile))
+            .or(self.text_file.clone().map(Source::TextFile))
+            .or(self.text.clone().map(Source::Text));
+        let workload = source.unwrap_or(default).load(model, count)?;
+        workload.warning.inspect(|warning| log::warn!("{warning}"));
+        Ok(workload.ids)
     }
 }

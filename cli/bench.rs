@@ -6,7 +6,9 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use particle_engine::{Model, Session, bench};
+use particle_engine::bench::Bench;
+use particle_engine::turns::Turns;
+use particle_engine::{Model, Outputs, Session};
 
 use crate::args::{ModelArgs, SettingsArgs, WorkloadArgs};
 use crate::output::counters;
@@ -17,6 +19,9 @@ pub struct Args {
     model: ModelArgs,
     #[command(flatten)]
     workload: WorkloadArgs,
+    /// Take each step as a greedy reply does, which may prune the output head
+    #[arg(long)]
+    greedy: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -26,21 +31,33 @@ pub struct Args {
     /// Record the router's picks, for `cache-sim`
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// The socket on which an experiment gives out turns
+    #[arg(long, hide = true)]
+    turns: Option<PathBuf>,
     #[command(flatten)]
     settings: SettingsArgs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (settings, path) = (args.settings.settings()?, args.model.path()?);
+    let settings = args.settings.settings()?;
+    let path = args.model.path()?;
     let start = Instant::now();
     let model = Model::open(path)?;
-    let (tokens, prompt) = (args.workload.tokens(&model)?, args.workload.prompt_tokens as usize);
-    args.metrics_json.iter().chain(&args.trace).try_for_each(|path| model.refuse_as_output(path))?;
+    let open_s = start.elapsed().as_secs_f64();
+    Outputs::new(args.workload.inputs(&model)).files(args.metrics_json.iter().chain(&args.trace))?;
+    let tokens = args.workload.realistic_tokens(&model)?;
+
+    let start = Instant::now();
     let mut session = Session::new(model, &settings.with_room_for(tokens.len()))?;
+    let load_s = open_s + start.elapsed().as_secs_f64();
     if args.trace.is_some() {
         session.record_trace();
     }
-    let pass = bench::run(&mut session, &tokens, prompt, start.elapsed().as_secs_f64(), |_| Ok(()))?;
+    if let Some(socket) = &args.turns {
+        session.take_turns(Turns::join(socket)?);
+    }
+    let bench = Bench { prompt: args.workload.prompt_tokens as usize, greedy: args.greedy, load_s };
+    let pass = bench.run(&mut session, &tokens, |_| Ok(()))?;
 
     let json = serde_json::to_string(&pass)?;
     if args.json {

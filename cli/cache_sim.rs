@@ -5,31 +5,26 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use particle_engine::cache_dir;
 use particle_engine::trace::Trace;
+use particle_engine::{Outputs, cache_dir};
 use particle_harness::cache_sim::{Rates, Simulation};
 use particle_harness::folder::{self, Existing};
-use particle_harness::forecast::Trial;
+use particle_harness::forecast::trial;
 use particle_harness::machine::bandwidth;
 
-use crate::args::{ModelArgs, SettingsArgs};
+use crate::args::{ModelArgs, SettingsArgs, WorkloadArgs};
 
 #[derive(clap::Args)]
+#[command(mut_arg("decode_tokens", |steps| steps.default_value("256")))]
 pub struct Args {
     /// A trace from `bench --trace`; without one, --model is run to record it
+    #[arg(conflicts_with_all = ["workload", "prompt_tokens", "decode_tokens"])]
     trace: Option<PathBuf>,
     /// The model to run, whose disk is also the one measured
     #[arg(long, env = "PARTICLE_MODEL_PATH")]
     model: Option<String>,
-    /// A file of token IDs to run [default: the model's own]
-    #[arg(long, value_name = "FILE", conflicts_with = "trace")]
-    tokens: Option<PathBuf>,
-    /// The prompt's length in that run
-    #[arg(long, value_name = "N", default_value_t = 64, conflicts_with = "trace")]
-    prompt_tokens: u16,
-    /// Its decode steps
-    #[arg(long, value_name = "N", default_value_t = 256, conflicts_with = "trace")]
-    decode_tokens: u16,
+    #[command(flatten)]
+    workload: WorkloadArgs,
     /// The cache sizes to try, in slots a layer [default: twelve, from the top-k to all experts]
     #[arg(long, value_name = "N,..", value_delimiter = ',')]
     slots: Vec<usize>,
@@ -57,17 +52,17 @@ fn positive(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (settings, existing) =
-        (args.settings.settings()?, if args.overwrite { Existing::Overwrite } else { Existing::Refuse });
+    let settings = args.settings.settings()?;
+    let existing = if args.overwrite { Existing::Overwrite } else { Existing::Refuse };
     let model = args.model.map(|model| ModelArgs { model }.open()).transpose()?;
-    args.out.as_deref().map_or(Ok(()), |out| folder::check(out, existing))?;
+    let inputs = model.iter().flat_map(|model| args.workload.inputs(model)).chain(args.trace.clone());
+    folder::check(args.out.as_deref(), existing, &Outputs::new(inputs))?;
     let (trace, compute_s) = match (&args.trace, &model) {
         (Some(path), _) => (Trace::load(path)?, None),
         (None, Some(model)) => {
-            let (prompt_tokens, decode_tokens) = (args.prompt_tokens.into(), args.decode_tokens.into());
-            let trial = Trial { tokens: args.tokens.as_deref(), prompt_tokens, decode_tokens };
-            let (pass, trace) = trial.run(model, &settings)?;
-            (trace, Some(pass.decode.compute_s / decode_tokens.max(1) as f64))
+            let ids = args.workload.realistic_tokens(model)?;
+            let (pass, trace) = trial(model, &settings, &ids, args.workload.prompt_tokens as usize)?;
+            (trace, Some(pass.decode.compute_s / f64::from(args.workload.decode_tokens.max(1))))
         }
         (None, None) => bail!("name a trace from `bench --trace`, or a --model to run"),
     };

@@ -3,15 +3,14 @@
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, ensure};
+use particle_engine::Outputs;
 use particle_engine::convert::{Recipe, convert};
 use particle_engine::hub::{self, Hub};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::output::progress;
+use crate::signals::stop_flag;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +31,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let recipe: Recipe = args.experts.map_or(args.mix.clone(), |experts| format!("{}+{experts}", args.mix)).parse()?;
     ensure!(!args.output.exists(), "{}: already exists; remove it, or choose another name", args.output.display());
+    Outputs::default().file(&args.output)?;
     let (folder, name) = match hub::name_in(&args.source) {
         Some(name) => (Hub::from_env()?.checkpoint(name, &mut progress())?, name.into()),
         None => {
@@ -42,13 +42,4 @@ pub fn run(args: Args) -> Result<ExitCode> {
     convert(&folder, &args.output, &name, recipe, &mut progress(), &*stop_flag()?)?;
     writeln!(stdout(), "{}", args.output.display())?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// A flag that signals set. Stopping in good order removes the partial file, which may be very large.
-pub fn stop_flag() -> Result<Arc<AtomicBool>> {
-    let flag = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, flag.clone())?;
-    }
-    Ok(flag)
 }

@@ -3,19 +3,18 @@
 use std::io::{Write, stderr, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
+use particle_engine::Outputs;
 use particle_harness::folder::{self, Existing};
 use particle_harness::machine::Build;
 use particle_harness::plan::{self, Draft, Entry, Shard};
 use particle_harness::report::{self, printable};
 use particle_harness::run::{self, Options, Prepared, Progress};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::report::{Gate, conclude};
+use crate::signals::stop_flag;
 
 const QUICK: &str = include_str!("../experiments/quick.toml");
 
@@ -40,7 +39,7 @@ pub struct RunArgs {
     /// The folder for the results [default: a new one under particle-results/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Timed rounds; the most, under --precision or --time-budget
+    /// Timed rounds [default: until the question is answered, or the time is up]
     #[arg(long, value_name = "N")]
     rounds: Option<usize>,
     /// Stop once every interval is within this many percent
@@ -49,12 +48,21 @@ pub struct RunArgs {
     /// Stop a comparison once its passes have taken this long
     #[arg(long, value_name = "SECONDS")]
     time_budget: Option<f64>,
+    /// Whether arms take turns within a round, or run whole passes
+    #[arg(long, value_name = "auto|turns|passes")]
+    method: Option<String>,
+    /// Check the gates, and time nothing
+    #[arg(long, conflicts_with = "percent")]
+    parity_only: bool,
     /// Prompt length, so also the context depth
     #[arg(long, value_name = "N")]
     prompt_tokens: Option<usize>,
     /// Decode steps
     #[arg(long, value_name = "N")]
     decode_tokens: Option<usize>,
+    /// Time steps as a greedy reply takes them, which may prune the output head
+    #[arg(long)]
+    greedy: bool,
     /// A file of token IDs to feed [default: the model's own]
     #[arg(long, value_name = "FILE")]
     tokens: Option<String>,
@@ -110,13 +118,21 @@ impl RunArgs {
                 bail!("shard {} is empty: the experiment has only {total} comparisons to share", shard.number);
             }
         }
-        if self.gate.percent.is_some() && plan.comparisons[0].rules.rounds < 2 {
+        let rules = &plan.comparisons[0].rules;
+        if self.gate.percent.is_some() && (rules.rounds < 2 || rules.parity_only) {
             bail!("--fail-on-regression needs an interval, and so at least 2 rounds");
         }
         if self.dry_run {
             write!(stdout(), "{}", report::arms(&plan).text())?;
             return Ok(ExitCode::SUCCESS);
         }
+
+        let existing = match (self.resume, self.overwrite) {
+            (true, _) => Existing::Resume,
+            (_, true) => Existing::Overwrite,
+            _ => Existing::Refuse,
+        };
+        folder::check(self.out.as_deref(), existing, &Outputs::new(plan.inputs()))?;
 
         // Drawn only between passes, so that it takes no time from them.
         let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}")?;
@@ -131,13 +147,8 @@ impl RunArgs {
         };
         let particle = std::env::current_exe()?;
         let prepared = Prepared::new(&plan, &particle, &progress)?;
-        let existing = match (self.resume, self.overwrite) {
-            (true, _) => Existing::Resume,
-            (_, true) => Existing::Overwrite,
-            _ => Existing::Refuse,
-        };
         let out = folder::claim(self.out.as_deref(), &name, existing)?;
-        let options = Options { particle, build: build(), out, resume: self.resume, cancel: cancel_on_signal()? };
+        let options = Options { particle, build: build(), out, resume: self.resume, cancel: stop_flag()? };
         let results = run::run(&plan, prepared, &options, &progress)?;
         bar.finish_and_clear();
         conclude(&results, &options.out, &self.gate)
@@ -152,12 +163,19 @@ impl RunArgs {
         } else if let Some(model) = std::env::var("PARTICLE_MODEL_PATH").ok().filter(|_| !draft.has("model")) {
             draft.entries.push(Entry::scalar("model", plan::from_here(&model)?));
         }
-        let workload = [given("prompt-tokens", self.prompt_tokens), given("decode-tokens", self.decode_tokens)];
+        draft.regression_percent = self.gate.percent;
+        let workload = [
+            given("prompt-tokens", self.prompt_tokens),
+            given("decode-tokens", self.decode_tokens),
+            given("greedy", self.greedy.then_some(true)),
+        ];
         let checks = [("pin-routing", self.pin_routing), ("compare-prefill", self.compare_prefill)];
         let entries = [
             given("rounds", self.rounds),
             given("precision", self.precision),
             given("time-budget", self.time_budget),
+            given("method", self.method.as_ref()),
+            given("parity-only", self.parity_only.then_some(true)),
             given("timeline", self.timeline.then_some(true)),
             Some(Entry::section("workload", workload.into_iter().flatten())),
             Some(Entry::section("parity", checks.into_iter().filter_map(|(key, on)| given(key, on.then_some(true))))),
@@ -183,12 +201,4 @@ pub fn build() -> Build {
         dirty: option_env!("PARTICLE_DIRTY").is_some(),
         profile: if cfg!(debug_assertions) { "debug" } else { "release" }.into(),
     }
-}
-
-fn cancel_on_signal() -> Result<Arc<AtomicBool>> {
-    let cancel = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, cancel.clone())?;
-    }
-    Ok(cancel)
 }

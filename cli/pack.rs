@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use particle_engine::pack::{self, Layout};
-use particle_engine::{Size, source};
+use particle_engine::{Outputs, Size, source};
 
 use crate::output::{progress, table};
 
@@ -34,6 +34,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    // The folder itself is the pack's to judge: it may be one that is being resumed.
+    args.output.as_deref().and_then(Path::parent).map(|parent| Outputs::folder(&parent.join("."))).transpose()?;
     let source = source::resolve(&args.source, Path::new(""), &mut progress())?;
     let output = args.output.unwrap_or_else(|| pack::default_path(&source));
     let (start, layout) = (Instant::now(), Layout::new(&source, args.tokenizer.as_deref())?);

@@ -43,7 +43,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ([dir], None) => (journal::read(dir)?, dir.clone()),
         (dirs, out) => report::merge(dirs, |name| folder::claim(out.as_deref(), name, existing))?,
     };
-    conclude(&results, &out, &args.gate)
+    let status = conclude(&results, &out, &args.gate)?;
+    if let Some(gap) = report::gaps(&results).first().filter(|_| args.gate.percent.is_some()) {
+        bail!("--fail-on-regression needs one whole experiment. {}", printable(gap));
+    }
+    Ok(status)
 }
 
 /// Writes the report, prints the verdict, and turns it into the exit status.

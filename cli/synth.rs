@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use particle_engine::Outputs;
 use particle_engine::synth::Preset;
 
-use crate::convert::stop_flag;
 use crate::output::progress;
+use crate::signals::stop_flag;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +25,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let preset = Preset::named(args.preset.trim_start_matches("synth:"))?;
+    Outputs::default().files(args.out.iter().filter(|path| !path.exists()))?;
     let path = match args.out {
         Some(path) => preset.write_unless(&path, args.seed, &mut progress(), &*stop_flag()?).map(|()| path)?,
         None => preset.cached(&mut progress())?,

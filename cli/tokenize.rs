@@ -43,6 +43,11 @@ impl TextArgs {
         }
     }
 
+    /// The files that the text and its tokenizer may come from.
+    pub fn inputs(&self) -> impl Iterator<Item = PathBuf> {
+        self.prompt_file.iter().chain(&self.tokenizer).cloned().chain(["/dev/stdin".into()])
+    }
+
     pub fn tokenizer(&self, model: &Model) -> Result<Tokenizer> {
         Ok(Tokenizer::for_model(&model.gguf, self.tokenizer.as_deref())?)
     }

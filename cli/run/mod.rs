@@ -1,6 +1,7 @@
 //! `particle run`: generates text, once or in conversation.
 
 mod interactive;
+mod metrics;
 mod runner;
 
 use std::io::{Write, stdout};
@@ -10,7 +11,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use particle_engine::{Chat, Generator, Model, Sampler, Sampling, Session, Stop};
+use particle_engine::{Chat, Generator, Model, Outputs, Sampler, Sampling, Session, Stop};
 use particle_harness::parity::diagnostics::{Diagnosis, compare_model, compare_prefill};
 use runner::{Runner, note};
 
@@ -106,7 +107,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let path = model.path()?;
     let start = Instant::now();
     let model = Model::open(path)?;
-    args.metrics_json.iter().chain(&args.trace).try_for_each(|path| model.refuse_as_output(path))?;
+    let inputs = args.text.inputs().chain(model.inputs());
+    Outputs::new(inputs).files(args.metrics_json.iter().chain(&args.trace))?;
     let tokenizer = args.text.tokenizer(&model)?;
     if args.tokenize {
         return crate::tokenize::print(&tokenizer.encode(&text.unwrap_or_default())?);

@@ -1,22 +1,18 @@
 //! One turn of `run`: its text on stdout, its footer on stderr and its record in `--metrics-json`.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Write, stderr, stdout};
 use std::ops::ControlFlow;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use particle_engine::{Chat, Generator, Reply, Stop};
-use serde_json::json;
 use signal_hook::consts::SIGINT;
 
 use super::Args;
+use super::metrics::MetricsFile;
 use crate::output::counters;
-
-const METRICS_VERSION: u32 = 1;
 
 pub struct Runner {
     pub generator: Generator,
@@ -26,9 +22,9 @@ pub struct Runner {
     pub output_closed: bool,
     /// Set from the start of a turn until its first text.
     prompting: Arc<AtomicBool>,
-    load_s: f64,
-    metrics_json: Option<PathBuf>,
-    turns: Vec<Reply>,
+    /// Until the first turn has shown it.
+    load_s: Option<f64>,
+    metrics: Option<MetricsFile>,
 }
 
 impl Runner {
@@ -53,12 +49,9 @@ impl Runner {
                 }
             });
         }
-        let metrics_json = args.metrics_json.clone();
-        let runner =
-            Runner { generator, chat, output_closed: false, prompting, load_s, metrics_json, turns: Vec::new() };
-        // A path that cannot be written is better found before the reply than after it.
-        runner.save_metrics()?;
-        Ok(runner)
+        let metrics =
+            args.metrics_json.as_deref().map(|path| MetricsFile::create(path, session, load_s)).transpose()?;
+        Ok(Runner { generator, chat, output_closed: false, prompting, load_s: Some(load_s), metrics })
     }
 
     pub fn turn(&mut self, text: &str) -> Result<Stop> {
@@ -82,24 +75,11 @@ impl Runner {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => self.output_closed = true,
             written => written.context("stdout")?,
         }
-        note(&footer(&reply, self.turns.is_empty().then_some(self.load_s)));
-        let stop = reply.stop;
-        self.turns.push(reply);
-        self.save_metrics().map(|()| stop)
-    }
-
-    fn save_metrics(&self) -> Result<()> {
-        let (Some(path), session) = (&self.metrics_json, &self.generator.session) else { return Ok(()) };
-        let record = json!({
-            "schema_version": METRICS_VERSION,
-            "model": session.model().gguf.metadata.path.to_string_lossy(),
-            "load_s": self.load_s,
-            "settings": BTreeMap::from_iter(session.settings().pairs()),
-            "kernels": session.kernels_used(),
-            "plan": session.plan(),
-            "turns": self.turns,
-        });
-        std::fs::write(path, format!("{record}\n")).with_context(|| path.display().to_string())
+        note(&footer(&reply, self.load_s.take()));
+        if let Some(metrics) = &mut self.metrics {
+            metrics.add(&reply, &self.generator.session)?;
+        }
+        Ok(reply.stop)
     }
 }
 

@@ -15,6 +15,9 @@ pub enum Error {
     Invalid(String),
     #[error(transparent)]
     Backend(#[from] particle_kernels::Error),
+    /// [`crate::Session::explain_non_finite`] finds the cause.
+    #[error("the model's logits are not finite")]
+    NotFinite,
     #[error("cancelled")]
     Cancelled,
 }

@@ -18,8 +18,13 @@ pub fn read_stream(stream: impl Read, name: impl AsRef<Path>, limit: u64) -> Res
     if text.len() as u64 > limit {
         return Err(Error::file(path, format!("is larger than the limit of {}", Size(limit))));
     }
-    let text = str::from_utf8(&text).map_err(|cause| Error::file(path, format!("is not UTF-8 text: {cause}")))?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).to_string())
+    decode(&text, path).map(String::from)
+}
+
+/// The text in bytes from the start of `path`, without its byte-order mark.
+pub(crate) fn decode<'a>(bytes: &'a [u8], path: &Path) -> Result<&'a str> {
+    let text = str::from_utf8(bytes).map_err(|cause| Error::file(path, format!("is not UTF-8 text: {cause}")))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
 /// `PARTICLE_CACHE_DIR`, or `particle` in the user's cache folder. It may not exist yet.

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use particle_kernels::Memory;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Stamp};
 
 #[derive(Debug)]
 pub struct MappedFile {
@@ -40,6 +40,10 @@ impl MappedFile {
 
     pub fn bytes(&self) -> &[u8] {
         self.memory.bytes(0..self.size())
+    }
+
+    pub fn stamp(&self) -> Result<Stamp> {
+        Ok(Stamp::of(&self.file.metadata().map_err(|cause| Error::io(&self.path, cause))?))
     }
 
     /// Fails if the file was written or truncated since it was opened. Renaming another over it is harmless: the

@@ -146,6 +146,11 @@ impl Plan {
         if self.device == Device::Cuda { self.overhead + self.pinned } else { self.total() + self.coarse_head }
     }
 
+    /// The part of [`Plan::host_bytes`] that is the model's own pages, which processes that map the same files share.
+    pub fn shared_bytes(&self) -> u64 {
+        if self.device == Device::Cuda || self.slots.is_some() { 0 } else { self.common + self.experts }
+    }
+
     pub fn capacity(&self) -> Capacity {
         Capacity { context: self.context, batch: self.batch }
     }

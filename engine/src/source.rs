@@ -21,7 +21,10 @@ pub fn resolve(spec: &str, base: &Path, progress: Progress) -> Result<PathBuf> {
         _ if base.join(spec).join("config.json").is_file() => {
             Err(Error::file(base.join(spec), "is a checkpoint; make a GGUF of it with `particle convert`"))
         }
-        Some(("http" | "https", _)) => Err(Error::file(spec, "is an address; name a model as hf:OWNER/REPO[:QUANT]")),
+        Some(("http" | "https", _)) => {
+            // The address may hold a password.
+            Err(Error::Invalid("the model is an address; name it as hf:OWNER/REPO[:QUANT]".into()))
+        }
         _ => Ok(base.join(spec)),
     }
 }

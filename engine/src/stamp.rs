@@ -2,6 +2,10 @@
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// Longer than a tick of the coarsest file times, which are FAT's.
+const SETTLING: Duration = Duration::from_secs(3);
 
 /// Differs after any write to a file, and after another file has taken its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,5 +28,11 @@ impl Stamp {
             modified: (file.mtime(), file.mtime_nsec()),
             changed: (file.ctime(), file.ctime_nsec()),
         }
+    }
+
+    /// Whether any later write will change the stamp. One in the same tick of the clock as the last might not.
+    pub fn is_settled(&self) -> bool {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        self.changed.0 < now.saturating_sub(SETTLING).as_secs() as i64
     }
 }

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use particle_engine::workload::Source;
 use particle_engine::{Model, Plan, Result, Settings, cache_dir, machine};
 use particle_kernels::{Isa, registry};
 use serde::Serialize;
 
-use crate::forecast::{Trial, speeds};
+use crate::forecast::{speeds, trial};
 use crate::machine::bandwidth::{self, Disk};
 use crate::machine::{Build, Host, available_memory};
 use crate::report::{number, percent, size};
 
-const TRIAL: Trial = Trial { tokens: None, prompt_tokens: 32, decode_tokens: 32 };
+const PROMPT_TOKENS: usize = 32;
+const DECODE_TOKENS: usize = 32;
 
 /// A name and a finding, for people.
 pub type Row = [String; 2];
@@ -99,7 +101,8 @@ pub struct Outlook {
 impl Outlook {
     pub fn of(model: &Arc<Model>, settings: &Settings, machine: &Machine) -> Result<Self> {
         let plan = Plan::new(model, settings)?;
-        let (pass, trace) = TRIAL.run(model, settings)?;
+        let ids = Source::Model.load(model, PROMPT_TOKENS + DECODE_TOKENS)?.ids;
+        let (pass, trace) = trial(model, settings, &ids, PROMPT_TOKENS)?;
         let counts = plan.slots.map(|slots| trace.replay(Some(settings.cache_policy), slots).decode);
         let disk_bytes_per_token = counts.map(|counts| counts.bytes as f64 / counts.tokens as f64);
         let (backend, reads) = (pass.settings["backend"].clone(), disk_bytes_per_token.filter(|&bytes| bytes > 0.0));
@@ -137,10 +140,9 @@ impl Outlook {
         let lowest = self.memory_limit_tps.into_iter().chain(self.disk_limit_tps).reduce(f64::min);
         let share =
             lowest.map(|limit| format!(", {} of the limit", percent(self.decode_tps / limit))).unwrap_or_default();
-        let steps = TRIAL.decode_tokens;
         rows.push(row(
             "decode",
-            format!("{} tokens/s on {} over {steps} steps{share}", number(self.decode_tps), self.backend),
+            format!("{} tokens/s on {} over {DECODE_TOKENS} steps{share}", number(self.decode_tps), self.backend),
         ));
         rows
     }

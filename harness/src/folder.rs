@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use particle_engine::{Error, Result};
+use particle_engine::{Error, Outputs, Result};
 
 use crate::{At, journal, report};
 
@@ -21,24 +21,27 @@ pub enum Existing {
 /// if the result is to be resumed or replaced.
 pub fn claim(out: Option<&Path>, name: &str, existing: Existing) -> Result<PathBuf> {
     let Some(out) = out else { return numbered(name, existing) };
-    check(out, existing)?;
+    check(Some(out), existing, &Outputs::default())?;
     std::fs::create_dir_all(out).at(out).map(|()| out.into())
 }
 
-/// Refuses a folder in which something would be lost.
-pub fn check(out: &Path, existing: Existing) -> Result<()> {
-    if existing == Existing::Overwrite || existing == Existing::Resume && out.join(journal::FILE).exists() {
-        return Ok(());
-    }
-    let mut names =
-        out.read_dir().into_iter().flatten().flatten().map(|file| file.file_name().to_string_lossy().into_owned());
-    let is_ours = |name: &str| {
+/// Refuses a folder that cannot be written, or in which something would be lost. It creates nothing.
+pub fn check(out: Option<&Path>, existing: Existing, outputs: &Outputs) -> Result<()> {
+    Outputs::folder(out.unwrap_or(Path::new(ROOT)))?;
+    let Some(out) = out else { return Ok(()) };
+    let is_ours = |name: &String| {
         name == journal::FILE
-            || report::FILES.contains(&name)
+            || report::FILES.contains(&name.as_str())
             || name.starts_with("cache-sim.")
+            || name.starts_with("timeline-") && name.ends_with(".json")
             || name.ends_with(".svg")
     };
-    names.find(|name| is_ours(name)).map_or(Ok(()), |name| {
+    let names = out.read_dir().into_iter().flatten().flatten().map(|file| file.file_name().display().to_string());
+    let taken = Vec::from_iter(names.filter(is_ours));
+    taken.iter().try_for_each(|name| outputs.spare(&out.join(name)))?;
+    let may_replace =
+        existing == Existing::Overwrite || existing == Existing::Resume && out.join(journal::FILE).exists();
+    taken.first().filter(|_| !may_replace).map_or(Ok(()), |name| {
         let advice = "choose another --out, or pass --overwrite (or --resume, to continue an experiment)";
         Err(Error::file(out, format!("it already holds {name}: {advice}")))
     })

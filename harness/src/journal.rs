@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::json::{rounded, without_folders};
 use crate::record::{Clock, Event, Log, Record, Results};
-use crate::{At, SCHEMA_VERSION, to_json};
+use crate::{At, to_json};
 
 pub const FILE: &str = "journal.jsonl";
+/// Version 2 only adds fields and events, so the same code reads version 1.
+const VERSION: u32 = 2;
 const MAX_LINE_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
@@ -39,16 +41,12 @@ impl Journal {
     /// Opens or creates the journal in `dir`, and returns what it holds if `keep`.
     pub fn open(dir: &Path, keep: bool) -> Result<(Self, Results)> {
         let path = dir.join(FILE);
-        let file = File::options().read(true).append(true).create(true).open(&path).at(&path)?;
-        // A file system without locks, as on some clusters, is no reason to refuse.
-        if let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
-            return Err(Error::file(dir, "another experiment is writing to this folder"));
-        }
+        let file = lock(dir)?;
         let (results, length) = if keep { replay(&path, &file)? } else { Default::default() };
         file.set_len(length).at(&path)?;
         let mut journal = Self { path, file };
         if length == 0 {
-            journal.append(&Line::Version(SCHEMA_VERSION))?;
+            journal.append(&Line::Version(VERSION))?;
         }
         Ok((journal, results))
     }
@@ -68,8 +66,38 @@ impl Journal {
     }
 
     fn append(&mut self, line: &Line) -> Result<()> {
-        self.file.write_all(format!("{}\n", to_json(line)).as_bytes()).at(&self.path)
+        self.file.write_all(line.text().as_bytes()).at(&self.path)
     }
+}
+
+impl Line {
+    fn text(&self) -> String {
+        format!("{}\n", to_json(self))
+    }
+}
+
+fn lock(dir: &Path) -> Result<File> {
+    let path = dir.join(FILE);
+    let file = File::options().read(true).append(true).create(true).open(&path).at(&path)?;
+    // A file system without locks, as on some clusters, is no reason to refuse.
+    if let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
+        return Err(Error::file(dir, "another experiment is writing to this folder"));
+    }
+    Ok(file)
+}
+
+/// Stores `results` in one step, since the journal that they replace may be where they came from.
+pub(crate) fn replace(dir: &Path, results: &Results) -> Result<()> {
+    let mut lines = vec![Line::Version(VERSION)];
+    for (comparison, record) in results.records.iter().enumerate() {
+        lines.push(Line::Comparison(comparison, Box::new(record.clone())));
+        for (arm, log) in record.logs.iter().enumerate() {
+            lines.extend(log.events().map(|event| Line::Event { comparison, arm, event }));
+        }
+    }
+    lines.push(Line::Clock(results.clock));
+    let _lock = lock(dir)?;
+    crate::write(&dir.join(FILE), String::from_iter(lines.iter().map(Line::text)))
 }
 
 /// Reads the results in a folder, finished or not.
@@ -92,8 +120,8 @@ fn replay(path: &Path, file: &File) -> Result<(Results, u64)> {
         }
         length += text.len() as u64;
         match serde_json::from_slice(&text).map_err(|error| fault(error.to_string()))? {
-            Line::Version(SCHEMA_VERSION) => {}
-            Line::Version(other) => return Err(fault(format!("version {other}; this build reads {SCHEMA_VERSION}"))),
+            Line::Version(1..=VERSION) => {}
+            Line::Version(other) => return Err(fault(format!("version {other}; this build reads up to {VERSION}"))),
             Line::Comparison(comparison, mut record) => {
                 if record.inputs.is_empty() || record.inputs.len() != record.plan.arms.len() {
                     return Err(fault("`inputs` and `arms` do not match".into()));

@@ -13,7 +13,7 @@ pub mod machine;
 pub mod parity;
 pub mod plan;
 pub mod record;
-mod redact;
+pub mod redact;
 pub mod report;
 pub mod run;
 mod schedule;
@@ -21,19 +21,25 @@ mod schedule;
 mod simulation;
 mod stats;
 pub mod verdict;
-mod workload;
 
 use std::path::Path;
 
 use particle_engine::{Error, Result};
 use sha2::{Digest, Sha256};
 
-/// The version of result.json and of the journal.
+/// The version of result.json.
 pub const SCHEMA_VERSION: u32 = 1;
 
 /// SHA-256, in hexadecimal.
 fn digest(bytes: impl AsRef<[u8]>) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// XXH3, in hexadecimal: it notices damage, at the speed of memory.
+fn checksum(reader: impl std::io::Read) -> std::io::Result<String> {
+    let mut hash = xxhash_rust::xxh3::Xxh3::new();
+    std::io::copy(&mut std::io::BufReader::with_capacity(1 << 20, reader), &mut hash)?;
+    Ok(format!("{:032x}", hash.digest128()))
 }
 
 fn to_json(value: &impl serde::Serialize) -> serde_json::Value {
@@ -44,10 +50,11 @@ fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_slice(&std::fs::read(path).at(path)?).map_err(|error| Error::file(path, error.to_string()))
 }
 
-/// Replaces a file in one step, so that a kill leaves the old contents or the new.
+/// Replaces a file in one step, so that a kill or a full disk leaves the old contents or the new.
 fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     let partial = path.with_added_extension("partial");
-    std::fs::write(&partial, contents).and_then(|()| std::fs::rename(&partial, path)).at(path)
+    let written = std::fs::write(&partial, contents).and_then(|()| std::fs::rename(&partial, path));
+    written.inspect_err(|_| drop(std::fs::remove_file(&partial))).at(path)
 }
 
 /// Names the file in an I/O error.

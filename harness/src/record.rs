@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use crate::machine::{Host, Load};
 use crate::parity::{Chunk, Parity};
-use crate::plan::{Comparison, Phase, describe};
+use crate::plan::{Comparison, Method, Phase, Role, describe};
 
 /// All that one run, or several merged, has measured.
 #[derive(Clone, Debug, Default)]
@@ -76,7 +76,16 @@ impl Record {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.unchecked().next().is_none() && crate::schedule::next(self).is_none()
+        self.unchecked().next().is_none() && crate::schedule::due(self).is_empty()
+    }
+
+    /// The arm whose parity holds for `arm`: a control is its baseline.
+    pub fn checked_as(&self, arm: usize) -> usize {
+        if self.plan.arms[arm].role == Role::Control { 0 } else { arm }
+    }
+
+    pub fn method(&self) -> Method {
+        self.logs[0].timing.as_ref().map_or(Method::Passes, |timing| timing.method)
     }
 
     /// An arm's name, with the comparison's label if it has one.
@@ -100,6 +109,8 @@ impl Record {
 #[serde(default)]
 pub struct Inputs {
     pub model_fingerprint: String,
+    /// Of all the model's contents, where the fingerprint samples them. Version 1 journals lack it.
+    pub model_digest: String,
     pub model_bytes: u64,
     pub bytes_per_token: u64,
     /// Of the program; or, if its command line names further files, of all their digests together.
@@ -112,6 +123,8 @@ pub struct Log {
     /// The scores of the quality text, so far.
     pub chunks: Vec<Chunk>,
     pub failure: Option<Failure>,
+    /// Only the baseline has it.
+    pub timing: Option<Timing>,
     /// Warm-up passes come first.
     pub passes: Vec<Pass>,
 }
@@ -122,6 +135,7 @@ impl Log {
             Event::Parity(parity) => self.parity = Some(*parity),
             Event::Chunk(chunk) => self.chunks.push(chunk),
             Event::Failure(failure) => self.failure = Some(failure),
+            Event::Timing(timing) => self.timing = Some(timing),
             Event::Pass(mut pass) => {
                 for key in std::mem::take(&mut pass.as_before) {
                     let before = self.passes.last().and_then(|last| last.bench.details.get(&key));
@@ -149,12 +163,13 @@ impl Log {
         let passes = self.passes.iter().map(|pass| Event::Pass(Box::new(pass.clone())));
         parity
             .chain(self.chunks.iter().cloned().map(Event::Chunk))
+            .chain(self.timing.clone().map(Event::Timing))
             .chain(passes)
             .chain(self.failure.clone().map(Event::Failure))
     }
 
     pub fn failed_parity(&self) -> bool {
-        self.parity.as_ref().is_some_and(|parity| !parity.passed())
+        self.parity.as_ref().is_some_and(Parity::failed)
     }
 }
 
@@ -163,8 +178,17 @@ impl Log {
 pub enum Event {
     Parity(Box<Parity>),
     Chunk(Chunk),
+    Timing(Timing),
     Pass(Box<Pass>),
     Failure(Failure),
+}
+
+/// How a comparison is timed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    pub method: Method,
+    /// Why the arms could not take turns.
+    pub reason: Option<String>,
 }
 
 /// Why an arm stopped taking part.
@@ -203,6 +227,12 @@ pub struct Pass {
 }
 
 impl Pass {
+    /// Whether it computed the logits that `parity` is about. `None` for a program that cannot tell.
+    pub fn is_tied_to(&self, parity: &Parity) -> Option<bool> {
+        let own = self.bench.details.get("logits_xxh3").and_then(Value::as_str);
+        (own.is_some() || parity.footprint.is_some()).then(|| own == parity.logits_xxh3.as_deref())
+    }
+
     /// The program's own figure if it gives one: the system's starts from the size of the process that forked it.
     pub fn peak_bytes(&self) -> u64 {
         let own = self.bench.details.get("decode").and_then(|metrics| metrics["peak_bytes"].as_u64());

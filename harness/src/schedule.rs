@@ -4,25 +4,53 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use crate::plan::Role;
+use crate::plan::{Method, Phase, Role};
 use crate::record::Record;
 use crate::stats::Estimate;
-use crate::verdict::log_ratios;
+use crate::verdict::{Speedup, log_ratios, speedup};
 
-/// Fewer rounds than this can look precise by luck.
+/// Fewer rounds than these can look precise, or clear, by luck.
 const MIN_ROUNDS_FOR_PRECISION: usize = 10;
+const MIN_ROUNDS_FOR_ANSWER: usize = 6;
+/// The seconds for each arm after which an open question is left open.
+const BUDGET_IN_TURNS_S: f64 = 20.0;
+const BUDGET_IN_PASSES_S: f64 = 100.0;
 
-/// The arm to run now, or `None` when the comparison is over.
-pub fn next(record: &Record) -> Option<usize> {
-    let (rules, live) = (&record.plan.rules, live_arms(record));
+/// The arms that have yet to run in this round, in their order. None are left when the comparison is over.
+pub fn due(record: &Record) -> Vec<usize> {
+    let rules = &record.plan.rules;
+    let live = live_arms(record);
     let passes = |arm: usize| record.logs[arm].passes.len();
-    let round = live.iter().map(|&arm| passes(arm)).min()?;
+    let Some(round) = live.iter().map(|&arm| passes(arm)).min().filter(|_| !rules.parity_only) else {
+        return Vec::new();
+    };
     let timed = round.saturating_sub(rules.warmup);
     let between_rounds = live.iter().all(|&arm| passes(arm) == round);
     if timed >= rules.rounds || between_rounds && timed > 0 && timed.is_multiple_of(2) && is_enough(record, timed) {
-        return None;
+        return Vec::new();
     }
-    order(record.plan.arms.len(), timed).into_iter().find(|&arm| passes(arm) == round && live.contains(&arm))
+    order(record.plan.arms.len(), timed)
+        .into_iter()
+        .filter(|&arm| passes(arm) == round && live.contains(&arm))
+        .collect()
+}
+
+/// The seconds of passes after which no new pair of rounds starts.
+pub fn budget_s(record: &Record) -> Option<f64> {
+    let rules = &record.plan.rules;
+    let for_each = if record.method() == Method::Turns { BUDGET_IN_TURNS_S } else { BUDGET_IN_PASSES_S };
+    rules.time_budget_s.or(rules.until_answered.then_some(for_each * record.plan.arms.len() as f64))
+}
+
+fn spent_s(record: &Record) -> f64 {
+    record.logs.iter().flat_map(|log| &log.passes).map(|pass| pass.usage.wall_s).sum()
+}
+
+/// How far the rounds are towards their nearest sure end, from 0 to 1.
+pub fn share_done(record: &Record) -> f64 {
+    let rules = &record.plan.rules;
+    let rounds = record.logs[0].passes.len() as f64 / (rules.warmup + rules.rounds) as f64;
+    budget_s(record).map_or(0.0, |budget| spent_s(record) / budget).max(rounds).min(1.0)
 }
 
 /// The round, warm-up included, that some arms have run and others have not.
@@ -49,22 +77,31 @@ pub fn order(arms: usize, round: usize) -> Vec<usize> {
     order
 }
 
-/// Looks at time spent and at the intervals' widths, never at where they lie: stopping on a significant result
-/// would inflate false positives.
 fn is_enough(record: &Record, rounds: usize) -> bool {
     let plan = &record.plan;
-    let spent = || record.logs.iter().flat_map(|log| &log.passes).map(|pass| pass.usage.wall_s).sum::<f64>();
+    let candidates = || live_arms(record).into_iter().filter(|&arm| plan.arms[arm].role == Role::Candidate);
     let is_precise = |percent: f64, rounds: usize| {
-        live_arms(record).into_iter().filter(|&arm| plan.arms[arm].role == Role::Candidate).all(|arm| {
-            let sample: Vec<f64> = log_ratios(record, arm, plan.judged()).take(rounds).map(|pair| pair.0).collect();
+        candidates().all(|arm| {
+            let sample = Vec::from_iter(log_ratios(record, arm, plan.judged()).take(rounds).map(|pair| pair.log_ratio));
             let width = Estimate::of(&sample).and_then(|estimate| estimate.half_width(plan.family()));
             width.is_some_and(|width| width <= (percent / 100.0).ln_1p())
         })
     };
-    plan.rules.time_budget_s.is_some_and(|budget| spent() >= budget)
+    budget_s(record).is_some_and(|budget| spent_s(record) >= budget)
         || plan.rules.precision_percent.is_some_and(|percent| {
             rounds >= MIN_ROUNDS_FOR_PRECISION && is_precise(percent, rounds) && is_precise(percent, rounds - 2)
         })
+        || plan.rules.until_answered
+            && rounds >= MIN_ROUNDS_FOR_ANSWER
+            && candidates().all(|arm| is_answered(record, arm))
+}
+
+fn is_answered(record: &Record, arm: usize) -> bool {
+    let settles_the_gate = |percent: f64| {
+        Phase::BOTH.iter().filter_map(|&phase| speedup(record, arm, phase)).all(|speedup| speedup.settles(percent))
+    };
+    speedup(record, arm, record.plan.judged()).as_ref().is_some_and(Speedup::is_clear)
+        && record.plan.rules.regression_percent.is_none_or(settles_the_gate)
 }
 
 #[cfg(test)]

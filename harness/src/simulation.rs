@@ -38,7 +38,7 @@ fn record(rules: &str, candidates: usize) -> Record {
 fn simulate(mut record: Record, machine: Machine, gain: f64, seed: u64) -> Record {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
     let (mut noise, mut drift) = (0.0, 0.0);
-    while let Some(arm) = schedule::next(&record) {
+    while let Some(&arm) = schedule::due(&record).first() {
         let normal = (0..12).map(|_| random.random::<f64>()).sum::<f64>() - 6.0;
         noise = machine.correlation * noise + (1.0 - machine.correlation.powi(2)).sqrt() * 0.03 * normal;
         drift += machine.drift_per_pass;
@@ -70,6 +70,7 @@ fn identical_arms_rarely_differ() {
         ("rounds = 6", 30),
         ("precision = 4", 1),
         ("time-budget = 30", 1),
+        ("time-budget = 150", 1),
     ];
     for (rules, candidates) in designs {
         let record = record(rules, candidates);
@@ -102,7 +103,29 @@ fn rounds_stop_at_the_precision_or_the_budget() {
     let found = speedup(&precise, 2, Phase::Decode).unwrap();
     assert!((10..100).contains(&found.rounds) && found.high.unwrap() / found.ratio <= 1.02, "{found:?}");
     // Three arms of a second each: the warm-up and ten rounds pass 30 s.
-    assert_eq!(simulate(record("time-budget = 30", 1), STEADY, 1.0, 1).timed(0).len(), 10);
+    assert_eq!(simulate(record("time-budget = 30\nrounds = 99", 1), STEADY, 1.0, 1).timed(0).len(), 10);
+}
+
+#[test]
+fn by_default_the_rounds_go_on_until_the_answer_or_the_budget() {
+    let run = |rules: &str, gain: f64| {
+        let record = simulate(record(rules, 1), STEADY, gain, 1);
+        (verdict(&record, 2), record.timed(0).len())
+    };
+    assert_eq!(run("", 2.0), (Verdict::Faster, 6));
+    assert!(matches!(run("", 1.0), (Verdict::Same, 10..100)));
+    assert_eq!(run("margin = 0.01", 1.0).1, 100);
+    assert!(rate(&record("", 1), STEADY, 0.97, &[Verdict::Slower]) > 0.95);
+}
+
+#[test]
+fn other_load_hides_a_small_gain_but_not_a_large_one() {
+    let under_load = |gain: f64| {
+        let mut record = simulate(record("rounds = 10", 1), STEADY, gain, 1);
+        record.logs[0].passes.iter_mut().for_each(|pass| pass.disturbed = vec![crate::machine::OTHER_LOAD.into()]);
+        verdict(&record, 2)
+    };
+    assert_eq!([1.15, 2.0, 0.5].map(under_load), [Verdict::Inconclusive, Verdict::Faster, Verdict::Slower]);
 }
 
 #[test]

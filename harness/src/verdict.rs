@@ -2,9 +2,16 @@
 
 use serde::Serialize;
 
+use crate::machine::OTHER_LOAD;
 use crate::plan::{Phase, Role};
 use crate::record::Record;
 use crate::stats::Estimate;
+
+/// A ratio that other load cannot explain, when it falls on both arms at random.
+const BEYOND_LOAD: f64 = 1.25;
+/// A difference ends the rounds early only at this many half-widths. Every look at an interval is a further chance for
+/// noise to pass it, and at twice the distance those chances add up to next to nothing.
+const CLEAR: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -48,6 +55,21 @@ impl Speedup {
     pub fn regressed(&self, percent: f64) -> bool {
         self.ratio < 1.0 - percent / 100.0 && self.high.is_some_and(|high| high < 1.0)
     }
+
+    /// Whether more rounds could hardly change the verdict.
+    pub(crate) fn is_clear(&self) -> bool {
+        self.verdict == Verdict::Same || self.verdict != Verdict::Inconclusive && self.surely_differs()
+    }
+
+    /// Whether more rounds could hardly change [`Speedup::regressed`].
+    pub(crate) fn settles(&self, percent: f64) -> bool {
+        let limit = 1.0 - percent / 100.0;
+        self.low.is_some_and(|low| low > limit) || self.high.is_some_and(|high| high < limit) && self.surely_differs()
+    }
+
+    fn surely_differs(&self) -> bool {
+        self.high.is_some_and(|high| self.ratio.ln().abs() >= CLEAR * (high / self.ratio).ln())
+    }
 }
 
 /// `None` where no claim can be made: the arm failed, or has no timed round.
@@ -66,14 +88,19 @@ pub fn speedup(record: &Record, arm: usize, phase: Phase) -> Option<Speedup> {
         _ => Verdict::Inconclusive,
     };
 
-    let pairs: Vec<(f64, bool)> = log_ratios(record, arm, phase).collect();
-    let sample = |clean_only: bool| -> Vec<f64> { pairs.iter().filter(|p| p.1 || !clean_only).map(|p| p.0).collect() };
-    let (all, clean) = (Estimate::of(&sample(false))?, sample(true));
+    let pairs = Vec::from_iter(log_ratios(record, arm, phase));
+    let all = Estimate::of(&Vec::from_iter(pairs.iter().map(|pair| pair.log_ratio)))?;
+    let clean = Vec::from_iter(pairs.iter().filter(|pair| pair.disturbed.is_empty()).map(|pair| pair.log_ratio));
     let trusted = Estimate::of(&clean).filter(|clean| clean.pairs >= 2 && 2 * clean.pairs >= all.pairs);
-    // Disturbed rounds can veto a verdict, for the arm may cause the swapping itself, but never support one.
-    let verdict = trusted.map(judge).filter(|&verdict| verdict == judge(all)).unwrap_or(Verdict::Inconclusive);
+    let is_beyond_load = pairs.iter().flat_map(|pair| &pair.disturbed).all(|&cause| cause == OTHER_LOAD)
+        && all.half_width(family).is_some_and(|width| all.centre.abs() - width > BEYOND_LOAD.ln());
+    // Disturbed rounds can veto a verdict, for the arm may cause the swapping itself. They support only a wide one.
+    let (verdict, estimate) = match trusted {
+        Some(clean) if judge(clean) == judge(all) => (judge(clean), clean),
+        _ if is_beyond_load => (judge(all), all),
+        _ => (Verdict::Inconclusive, trusted.unwrap_or(all)),
+    };
 
-    let estimate = trusted.unwrap_or(all);
     let (centre, width) = (estimate.centre, estimate.half_width(family));
     // The noise band narrows with the rounds, as the interval does.
     let to_differ = centre.abs() * width.map_or(1.0, |width| (width / noise).min(1.0));
@@ -106,10 +133,18 @@ pub fn noise_band(record: &Record, phase: Phase) -> Option<f64> {
     Some(if (low..=high).contains(&1.0) { (high / low).sqrt() } else { high.max(low.recip()) })
 }
 
-/// For each round, ln(arm's speed / baseline's speed), and whether both passes were undisturbed.
-pub(crate) fn log_ratios(record: &Record, arm: usize, phase: Phase) -> impl Iterator<Item = (f64, bool)> {
+/// One round of an arm and the baseline.
+pub(crate) struct Pair<'a> {
+    /// ln(arm's speed / baseline's speed).
+    pub log_ratio: f64,
+    /// What disturbed either pass.
+    disturbed: Vec<&'a str>,
+}
+
+pub(crate) fn log_ratios(record: &Record, arm: usize, phase: Phase) -> impl Iterator<Item = Pair<'_>> {
     record.timed(arm).iter().zip(record.timed(0)).filter_map(move |(own, baseline)| {
         let ratio = own.bench.speed(phase)? / baseline.bench.speed(phase)?;
-        Some((ratio.ln(), own.disturbed.is_empty() && baseline.disturbed.is_empty()))
+        let disturbed = own.disturbed.iter().chain(&baseline.disturbed).map(String::as_str).collect();
+        Some(Pair { log_ratio: ratio.ln(), disturbed })
     })
 }

@@ -33,8 +33,9 @@ fn projection(criterion: &mut Criterion) {
         let mut group = criterion.benchmark_group(format!("projection/{format}"));
         group.throughput(Throughput::BytesDecimal(format.bytes(rows * columns) as u64));
         for &activations in Activations::ALL.iter().filter(|&&form| form.with(format) == form) {
-            for (tokens, (name, project, isa)) in
-                [1, 12, 64].into_iter().flat_map(|tokens| runs(PROJECTIONS).into_iter().map(move |run| (tokens, run)))
+            for (tokens, (name, project, isa)) in [1, 12, 64]
+                .into_iter()
+                .flat_map(|tokens| runs(PROJECTIONS.all()).into_iter().map(move |run| (tokens, run)))
             {
                 let (mut inputs, mut out, mut part) = (Inputs::default(), vec![0.0; tokens * rows], 0);
                 inputs.gather(isa, activations, &values, columns, &Vec::from_iter(0..tokens as u32));
@@ -63,7 +64,7 @@ fn attention(criterion: &mut Criterion) {
             Queries { values: &values, stride: heads * size, tokens, heads, position: context - tokens, scale: 0.125 };
         let mut group = criterion.benchmark_group(format!("attention/{kv_type}/{heads}-heads/{tokens}-tokens"));
         group.throughput(Throughput::BytesDecimal(KvCache::bytes(kv_type, kv_heads, size, context) as u64));
-        for (name, attend, isa) in runs(ATTENTIONS) {
+        for (name, attend, isa) in runs(ATTENTIONS.all()) {
             group.bench_function(name, |bencher| {
                 bencher.iter(|| attend(&mut pool, isa, &queries, &cache, black_box(&mut out)))
             });
@@ -75,7 +76,7 @@ fn routing(criterion: &mut Criterion) {
     let (keys, mut best) = (floats(128 * 64), [0; 6]);
     let mut group = criterion.benchmark_group("routing");
     group.throughput(Throughput::BytesDecimal(4 * keys.len() as u64));
-    for variant in ROUTINGS {
+    for variant in ROUTINGS.all() {
         group.bench_function(variant.name, |bencher| {
             bencher.iter(|| keys.chunks(128).for_each(|keys| (variant.run)(keys, black_box(&mut best))))
         });

@@ -12,6 +12,7 @@ pub mod gpu;
 pub mod math;
 mod memory;
 pub mod parallel;
+pub mod plain;
 mod pool;
 pub mod projection;
 pub mod pruning;

@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 
 /// Longer than the gaps within a token; short enough to leave the core to others during a read.
 const SPIN: Duration = Duration::from_micros(100);
+/// Longer than a parked thread takes to get an idle core.
+const WAKING: Duration = Duration::from_millis(1);
 
 // The state word: the step's number, whether threads may still join it, and how many are inside.
 const STEP: u64 = 1 << 32;
@@ -91,6 +93,19 @@ impl Pool {
         self.run(len.div_ceil(width), |task| {
             // SAFETY: each task has its own chunk.
             work(task, unsafe { values.get(task * width..len.min((task + 1) * width)) })
+        });
+    }
+
+    /// Returns once every thread is spinning, as it is between the steps of a token, or after [`WAKING`].
+    pub fn wake(&mut self) {
+        let threads = self.threads() as u64;
+        let arrived = AtomicU64::new(0);
+        let start = Instant::now();
+        self.run(self.threads(), |_| {
+            arrived.fetch_add(1, Relaxed);
+            while arrived.load(Relaxed) < threads && start.elapsed() < WAKING {
+                std::hint::spin_loop();
+            }
         });
     }
 

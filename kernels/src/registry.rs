@@ -4,12 +4,15 @@
 //! settings. The first line of a table is the reference, and the second is the default. The GPUs' tables are in
 //! gpu/variants.rs.
 
+use std::sync::{Mutex, PoisonError};
+
 pub use crate::attention::ATTENTIONS;
 use crate::cpu::Cpu;
 pub use crate::projection::PROJECTIONS;
 pub use crate::routing::ROUTINGS;
 use crate::{Backend, Capacity, Choice, Device, Error, Result, Shape, gpu};
 
+#[derive(Clone, Copy)]
 pub struct Variant<F> {
     pub name: &'static str,
     pub about: &'static str,
@@ -18,12 +21,38 @@ pub struct Variant<F> {
     pub run: F,
 }
 
-pub(crate) const fn exact<F>(name: &'static str, run: F, about: &'static str) -> Variant<F> {
+/// A variant that promises the reference's bits.
+pub const fn exact<F>(name: &'static str, run: F, about: &'static str) -> Variant<F> {
     Variant { name, about, exact: true, run }
 }
 
-pub(crate) const fn close<F>(name: &'static str, run: F, about: &'static str) -> Variant<F> {
+/// A variant that reorders sums.
+pub const fn close<F>(name: &'static str, run: F, about: &'static str) -> Variant<F> {
     Variant { name, about, exact: false, run }
+}
+
+/// The variants of one axis: those of this crate, then those that the program has registered.
+pub struct Table<F: 'static>(Mutex<&'static [Variant<F>]>);
+
+impl<F: Copy> Table<F> {
+    pub const fn new(variants: &'static [Variant<F>]) -> Table<F> {
+        Table(Mutex::new(variants))
+    }
+
+    pub fn all(&self) -> &'static [Variant<F>] {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds a variant for the rest of the process's life.
+    ///
+    /// # Panics
+    /// If the name is taken.
+    pub fn register(&self, variant: Variant<F>) {
+        let mut variants = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_taken = variants.iter().any(|other| other.name.eq_ignore_ascii_case(variant.name));
+        assert!(!is_taken, "two variants are named `{}`", variant.name);
+        *variants = [*variants, &[variant]].concat().leak();
+    }
 }
 
 /// Declares an axis's table. Each line names a module, which has the variant's name and holds its `$function`.
@@ -31,8 +60,8 @@ macro_rules! table {
     ($table:ident: $function:ident as $type:ty { $($name:ident: $parity:ident, $about:literal;)* }) => {
         $(pub(crate) mod $name;)*
 
-        pub const $table: &[$crate::registry::Variant<$type>] =
-            &[$($crate::registry::$parity(stringify!($name), $name::$function, $about)),*];
+        pub static $table: $crate::registry::Table<$type> =
+            $crate::registry::Table::new(&[$($crate::registry::$parity(stringify!($name), $name::$function, $about)),*]);
     };
 }
 pub(crate) use table;
@@ -55,9 +84,9 @@ pub(crate) fn describe<F>(table: &[Variant<F>]) -> Vec<Variant<()>> {
 /// The variants that a back end has on one axis, without their code.
 pub fn variants(device: Device, axis: Axis) -> Vec<Variant<()>> {
     match (device, axis) {
-        (Device::Cpu, Axis::Projection) => describe(PROJECTIONS),
-        (Device::Cpu, Axis::Attention) => describe(ATTENTIONS),
-        (Device::Cpu, Axis::Routing) => describe(ROUTINGS),
+        (Device::Cpu, Axis::Projection) => describe(PROJECTIONS.all()),
+        (Device::Cpu, Axis::Attention) => describe(ATTENTIONS.all()),
+        (Device::Cpu, Axis::Routing) => describe(ROUTINGS.all()),
         (Device::Cuda | Device::Metal, _) => gpu::variants(device, axis),
     }
 }

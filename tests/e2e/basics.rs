@@ -43,7 +43,7 @@ fn bad_workloads_and_settings_are_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     let tokens = folder.path().join("ids");
     for (text, cause) in
-        [("1 2 3", "holds 3 token IDs"), ("1 2 3 4 5 6 7 512", "token ID 512"), ("1\n2,3", "line 2: `2,3`")]
+        [("1 2 3", "holds 3 tokens"), ("1 2 3 4 5 6 7 512", "token ID 512"), ("1\n2,3", "line 2: `2,3`")]
     {
         fs::write(&tokens, text).unwrap();
         let message = refusal(particle().arg("bench").args(BRIEF).arg("--tokens").arg(&tokens));

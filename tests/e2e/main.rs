@@ -2,6 +2,7 @@
 
 mod basics;
 mod common;
+mod files;
 mod harness;
 mod storage;
 mod text;

@@ -97,6 +97,7 @@ impl Generator {
         reply.stop = 'reply: loop {
             let tokens = match next {
                 Err(Error::Cancelled) => break Stop::Cancelled,
+                Err(Error::NotFinite) => return Err(self.session.explain_non_finite()),
                 tokens => tokens?,
             };
             for token in tokens {
@@ -174,7 +175,8 @@ impl Generator {
                 });
             }
         })?;
-        self.session.rewind(held + drawn.len());
+        // The token that led to an error stays, so that the error can be traced.
+        self.session.rewind(held + drawn.len() + usize::from(on_track.is_err()));
         on_track.map(|_| drawn)
     }
 }

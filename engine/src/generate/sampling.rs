@@ -82,7 +82,7 @@ impl Sampler {
         self.gather(logits, 1);
         let has_nan = logits.iter().fold(false, |found, logit| found | logit.is_nan());
         let Some(&best) = self.candidates.first().filter(|best| best.score.is_finite() && !has_nan) else {
-            return Err(Error::Invalid("the model's logits are not finite: its weights may be damaged".into()));
+            return Err(Error::NotFinite);
         };
         if self.is_greedy() {
             return Ok(best.id);

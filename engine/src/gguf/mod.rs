@@ -102,6 +102,11 @@ impl Gguf {
         self.files.iter().map(|file| file.path.clone()).collect()
     }
 
+    /// Where Hugging Face's tokenizer files are looked for. It may not exist.
+    pub(crate) fn tokenizer_folder(&self) -> PathBuf {
+        self.metadata.path.with_file_name("tokenizer")
+    }
+
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.by_name.get(name).map(|&index| &self.tensors[index])
     }

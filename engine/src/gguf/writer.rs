@@ -7,6 +7,7 @@ use tempfile::NamedTempFile;
 
 use super::value::Field;
 use super::{Metadata, Tensor};
+use crate::warden::Warden;
 use crate::{Error, Result, disk};
 
 /// The file appears under its name only when [`Writer::finish`] succeeds, and never replaces another.
@@ -17,6 +18,8 @@ pub struct Writer {
     /// Bytes still owed to each unfinished tensor, the current one last.
     owed: Vec<usize>,
     written: usize,
+    /// A system without a shell can still write models.
+    _warden: Option<Warden>,
 }
 
 impl Writer {
@@ -29,13 +32,15 @@ impl Writer {
         let folder = std::path::absolute(path).map_err(|cause| Error::io(path, cause))?.with_file_name("");
         disk::ensure_space(&folder, tensors.iter().map(|tensor| tensor.size() as u64).sum())?;
         let start = || -> io::Result<Writer> {
-            // Named for the output, so that what a killed process leaves can be seen and recognised.
+            // Named for the output, so that what a power cut leaves can be seen and recognised.
             let name = format!("{}.", path.file_name().unwrap_or_default().display());
             let readable = std::os::unix::fs::PermissionsExt::from_mode(0o666);
             let file =
                 tempfile::Builder::new().prefix(&name).suffix(".partial").permissions(readable).tempfile_in(folder)?;
             let owed = tensors.iter().rev().map(Tensor::size).collect();
-            let mut writer = Writer { path: path.into(), out: BufWriter::new(file), alignment, owed, written: 0 };
+            let _warden = Warden::of_file(file.path()).ok();
+            let mut writer =
+                Writer { path: path.into(), out: BufWriter::new(file), alignment, owed, written: 0, _warden };
             writer.put(&header(metadata, tensors, alignment)?, true)?;
             Ok(writer)
         };

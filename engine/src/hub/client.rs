@@ -110,8 +110,15 @@ impl<'a> Client<'a> {
         Ok(reader)
     }
 
+    /// It leaves out a password in the endpoint.
     pub fn error(&self, cause: impl std::fmt::Display) -> Error {
-        super::failure(self.repo, cause)
+        let endpoint = &self.hub.endpoint;
+        let address = endpoint.split_once("://").map_or(endpoint.as_str(), |(_, address)| address);
+        let message = match address.rsplit_once('@') {
+            Some((credentials, _)) => cause.to_string().replace(&format!("{credentials}@"), "***@"),
+            None => cause.to_string(),
+        };
+        super::failure(self.repo, message)
     }
 
     fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {

@@ -3,9 +3,9 @@
 mod config;
 mod weights;
 
-use std::fs::Metadata;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::collections::HashSet;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 pub use config::{Config, QkNorm};
 pub use weights::{Layer, Routed, Weights};
 
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, Tensor};
 use crate::mapped::MappedFile;
 use crate::pack::Pack;
 use crate::{Error, Result};
@@ -46,6 +46,41 @@ impl Model {
         Ok(Arc::new(Model { gguf, config, weights, pack }))
     }
 
+    /// The GGUF, its first shard, or the pack.
+    pub fn path(&self) -> &Path {
+        self.pack.as_ref().map_or(&self.gguf.metadata.path, |pack| &pack.path)
+    }
+
+    /// Where the model's own workload would be: `MODEL.tokens`.
+    pub(crate) fn tokens_path(&self) -> PathBuf {
+        self.path().components().as_path().with_added_extension("tokens")
+    }
+
+    /// All that a run may read because of this model, for [`crate::Outputs`]. Some of it may not exist.
+    pub fn inputs(&self) -> Vec<PathBuf> {
+        let beside = [self.path().into(), self.tokens_path(), self.gguf.tokenizer_folder()];
+        self.gguf.paths().into_iter().chain(beside).collect()
+    }
+
+    /// Every tensor where it lies, but with three for each routed expert in place of the banks. Those come first.
+    pub(crate) fn unstacked_tensors(&self) -> Vec<Tensor> {
+        let mut tensors = Vec::new();
+        for (layer, routed) in (self.config.dense_layers..).zip(self.weights.routed()) {
+            for (expert, ffn) in routed.experts.iter().enumerate() {
+                for (role, matrix) in ["gate", "up", "down"].into_iter().zip(ffn.matrices()) {
+                    let name = format!("blk.{layer}.ffn_{role}.{expert}.weight");
+                    let tensor = Tensor::new(name, &[matrix.columns, matrix.rows], matrix.format);
+                    tensors.push(Tensor { shard: self.shard_of(matrix), offset: matrix.offset, ..tensor });
+                }
+            }
+        }
+        // A bank starts where its first expert does.
+        let taken: HashSet<_> = tensors.iter().map(|tensor| (tensor.shard, tensor.offset)).collect();
+        let others = self.gguf.tensors.iter().filter(|tensor| !taken.contains(&(tensor.shard, tensor.offset)));
+        tensors.extend(others.cloned());
+        tensors
+    }
+
     /// The bytes of the weights that every token reads.
     pub fn common_bytes(&self) -> u64 {
         self.weights.common().map(|weights| weights.size() as u64).sum()
@@ -63,7 +98,7 @@ impl Model {
 
     /// A SHA-256, in hex, of the metadata, the tensor table and the first and last 2 KiB of each tensor. Copies of
     /// a model share it, and so does its pack. It is quick because it samples, so it does not notice an edit within
-    /// a tensor.
+    /// a tensor, as [`Model::digest`] does.
     pub fn fingerprint(&self) -> Result<String> {
         if let Some(pack) = &self.pack {
             return Ok(pack.manifest.fingerprint.clone());
@@ -91,18 +126,6 @@ impl Model {
     pub fn shard_of(&self, matrix: &Matrix) -> usize {
         let holds = |file: &Arc<MappedFile>| Arc::ptr_eq(&file.memory, &matrix.memory);
         self.gguf.files.iter().position(holds).expect("a matrix of this model")
-    }
-
-    /// Fails if `path` is one of this model's files, which writing to it would destroy.
-    pub fn refuse_as_output(&self, path: &Path) -> Result<()> {
-        let inode =
-            |metadata: std::io::Result<Metadata>| metadata.ok().map(|metadata| (metadata.dev(), metadata.ino()));
-        let target = inode(path.metadata());
-        let in_pack = self.pack.as_ref().is_some_and(|pack| target.is_some() && pack.holds(path));
-        if in_pack || (target.is_some() && self.gguf.files.iter().any(|file| inode(file.file.metadata()) == target)) {
-            return Err(Error::file(path, "is the model itself; choose another file to write"));
-        }
-        Ok(())
     }
 
     pub(crate) fn check_unchanged(&self) -> Result<()> {

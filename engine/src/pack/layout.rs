@@ -1,6 +1,5 @@
 //! Where each byte of a model will go in its pack.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -51,7 +50,7 @@ impl Layout {
         }
         let (origins, tensors): (Vec<_>, Vec<_>) = place(&model).into_iter().unzip();
         let metadata = gguf::header(&model.gguf.metadata, &[], 1).map_err(|cause| Error::io(source, cause))?;
-        let beside = source.with_file_name(TOKENIZER);
+        let beside = model.gguf.tokenizer_folder();
         let folder = tokenizer.or(beside.is_dir().then_some(&beside));
         let (tokenizer, assets) = folder.map_or(Ok(Default::default()), tokenizer_files)?;
         let checksum_bytes = (manifest::checksum_count(&tensors) * size_of::<Checksum>()) as u64;
@@ -80,27 +79,19 @@ impl Layout {
 
 /// Every tensor's place in the source and in the pack, in the source's order. Each expert becomes three tensors.
 fn place(model: &Model) -> Vec<((usize, usize), Tensor)> {
-    let (mut placed, mut ends) = (HashMap::new(), [0; 3]);
-    let mut append = |part: Part, tensor: Tensor| {
+    let expert_tensors: usize = model.weights.routed().map(|routed| 3 * routed.experts.len()).sum();
+    let mut ends = [0; 3];
+    let mut placed = Vec::new();
+    for (index, tensor) in model.unstacked_tensors().into_iter().enumerate() {
+        let part = match tensor.name.as_str() {
+            _ if index < expert_tensors => Part::Experts,
+            "token_embd.weight" => Part::Embeddings,
+            _ => Part::Common,
+        };
         let offset = ends[part as usize];
         ends[part as usize] += padded(tensor.size());
-        Tensor { shard: part as usize, offset, ..tensor }
-    };
-    for (layer, routed) in (model.config.dense_layers..).zip(model.weights.routed()) {
-        for (expert, ffn) in routed.experts.iter().enumerate() {
-            for (role, matrix) in ["gate", "up", "down"].into_iter().zip(ffn.matrices()) {
-                let name = format!("blk.{layer}.ffn_{role}.{expert}.weight");
-                let tensor = Tensor::new(name, &[matrix.columns, matrix.rows], matrix.format);
-                placed.insert((model.shard_of(matrix), matrix.offset), append(Part::Experts, tensor));
-            }
-        }
+        placed.push(((tensor.shard, tensor.offset), Tensor { shard: part as usize, offset, ..tensor }));
     }
-    // A bank of experts starts where its first expert does, so it counts as placed.
-    for tensor in &model.gguf.tensors {
-        let part = if tensor.name == "token_embd.weight" { Part::Embeddings } else { Part::Common };
-        placed.entry((tensor.shard, tensor.offset)).or_insert_with(|| append(part, tensor.clone()));
-    }
-    let mut placed = Vec::from_iter(placed);
     placed.sort_by_key(|&(origin, _)| origin);
     placed
 }

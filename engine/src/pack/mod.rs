@@ -82,9 +82,13 @@ impl Pack {
         path.is_dir() || (!path.exists() && journal::staging(path).exists())
     }
 
-    /// Whether `path` exists and lies inside the pack.
-    pub(crate) fn holds(&self, path: &Path) -> bool {
-        matches!((path.canonicalize(), self.path.canonicalize()), (Ok(path), Ok(pack)) if path.starts_with(&pack))
+    /// The pack, finished or not, that the existing `path` is or lies in.
+    pub(crate) fn around(path: &Path) -> Option<PathBuf> {
+        // A stray file with one of the names does not make a pack of all that lies below it.
+        let has_weights = |folder: &Path| Part::ALL.iter().any(|part| folder.join(part.file_name()).exists());
+        let is_pack =
+            |folder: &&Path| (Pack::is_at(folder) && has_weights(folder)) || folder.join(journal::NAME).exists();
+        path.canonicalize().ok()?.ancestors().find(is_pack).map(Path::to_owned)
     }
 
     /// The contents of a small file, if they are what the manifest says.
@@ -140,12 +144,18 @@ pub fn default_path(source: &Path) -> PathBuf {
 }
 
 /// The pack of `model`, whose path is `source`: itself if it is one, or else the one at the default path, which is
-/// made if it is missing.
+/// made if it is missing. One with other contents than the model's is refused, and kept.
 pub fn beside(model: &Model, source: &Path, progress: Progress) -> Result<PathBuf> {
-    let path = if model.pack.is_some() { source.into() } else { default_path(source) };
-    let fingerprint = model.fingerprint()?;
-    if !Pack::open(&path).is_ok_and(|pack| pack.manifest.fingerprint == fingerprint) {
-        Layout::new(source, None)?.write(&path, true, progress)?;
+    if model.pack.is_some() {
+        return Ok(source.into());
+    }
+    let path = default_path(source);
+    let _turn = write::lock_source(model, File::lock);
+    if !Pack::is_at(&path) {
+        Layout::new(source, None)?.write_in_turn(&path, true, progress)?;
+    } else if Pack::open(&path)?.model()?.digest()? != model.digest()? {
+        let problem = format!("does not hold what {} holds now: it is out of date or damaged", source.display());
+        return Err(Error::file(path, format!("{problem}; move or remove it, and it will be packed again")));
     }
     Ok(path)
 }

@@ -1,6 +1,7 @@
 //! Writes a pack so that a crash at any moment leaves either no pack and a journal to resume from, or a whole pack.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::blocks::{BlockFile, allocated, change_times, sync_folder, write_own};
@@ -9,7 +10,7 @@ use super::journal::{self, Heading, Journal};
 use super::manifest::{self, Asset, CHECKSUMS, MANIFEST, MANIFEST_SUM, METADATA, Manifest, Part, TOKENIZER, describe};
 use super::{Layout, Pack};
 use crate::source::Progress;
-use crate::{Error, Result, disk};
+use crate::{Error, Model, Result, disk};
 
 const CHECKPOINT_BYTES: usize = 64 << 20;
 /// Inside the staging folder.
@@ -36,6 +37,12 @@ impl Layout {
 
     /// Writes the pack. With `resume` it continues an unfinished one, and accepts a finished one of this very source.
     pub fn write(&self, output: &Path, resume: bool, progress: Progress) -> Result<Outcome> {
+        let _turn = lock_source(&self.model, File::lock_shared);
+        self.write_in_turn(output, resume, progress)
+    }
+
+    /// For a caller that holds [`lock_source`].
+    pub(super) fn write_in_turn(&self, output: &Path, resume: bool, progress: Progress) -> Result<Outcome> {
         let (staging, chunks) = (journal::staging(&absolute(output)?), Chunk::all(&self.tensors));
         if resume && Pack::is_at(output) {
             return self.accept_finished(output, &staging, &chunks, progress);
@@ -220,6 +227,12 @@ impl Layout {
         }
         Ok(Outcome { pack, resumed_bytes: total_bytes(chunks) })
     }
+}
+
+/// Waits until [`super::beside`] and other packers of `model` are out of each other's way. Locking the source leaves
+/// no file behind. Where it cannot be locked, the journal's own lock still refuses a second writer.
+pub(super) fn lock_source(model: &Model, lock: fn(&File) -> io::Result<()>) -> Option<File> {
+    File::open(model.path()).ok().filter(|file| lock(file).is_ok())
 }
 
 fn absolute(path: &Path) -> Result<PathBuf> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use particle_kernels::{Buffer, Job, Pick};
+use particle_kernels::{Buffer, Device, Job, Pick};
 
 use super::Session;
 use crate::metrics::Operation;
@@ -21,17 +21,14 @@ impl Session {
         self.done(0, Operation::Embedding, Buffer::Residual)?;
 
         for (index, layer) in layers.iter().enumerate() {
-            if self.cancel.load(Ordering::Relaxed) {
-                return Err(Error::Cancelled);
-            }
-            (self.progress)(self.rows.clone(), index);
+            self.enter(index)?;
             self.backend.normalize(&layer.attention_norm)?;
             self.done(index, Operation::AttentionNorm, Buffer::Normed)?;
             self.backend.project_qkv(&layer.qkv)?;
             self.done(index, Operation::Qkv, Buffer::Qkv)?;
 
             // Once its last keys and values are stored, a token matters only if its logits are wanted.
-            let skip = if index + 1 == layers.len() && self.observer.is_none() { tokens.len() - wanted } else { 0 };
+            let skip = if index + 1 == layers.len() { tokens.len() - wanted } else { 0 };
             self.backend.attend(index, layer.qk_norms.as_ref(), skip)?;
             self.rows.start += skip;
             self.done(index, Operation::Attention, Buffer::Attended)?;
@@ -119,7 +116,7 @@ impl Session {
         for (later, layer) in layers.iter().enumerate().skip(index + 1).take(depth) {
             let Some(routed) = &layer.routed else { continue };
             let mut picks = self.backend.predict(&layer.ffn_norm, &routed.router)?;
-            if later + 1 == layers.len() && self.observer.is_none() {
+            if later + 1 == layers.len() {
                 picks.drain(..picks.len() / self.rows.len() * (self.rows.len() - self.wanted));
             }
             let expected = if self.rows.len() > 1 { by_weight(&picks, routed.experts.len()) } else { experts(&picks) };
@@ -129,13 +126,25 @@ impl Session {
         Ok(())
     }
 
+    fn enter(&mut self, layer: usize) -> Result<()> {
+        if self.cancel.load(Ordering::Relaxed) {
+            return Err(Error::Cancelled);
+        }
+        (self.progress)(self.rows.clone(), layer);
+        // A GPU would work on through another process's turn.
+        if self.rows.len() > 1 && self.plan.device == Device::Cpu {
+            self.offer_turn(self.rows.len() * layer)?;
+        }
+        Ok(())
+    }
+
     /// Ends an operation whose result is in `buffer`.
     fn done(&mut self, layer: usize, operation: Operation, buffer: Buffer) -> Result<()> {
         if !self.settings.deferred_decode {
             self.backend.finish()?;
         }
         self.recorder.lap(layer, operation);
-        if let Some(observer) = &mut self.observer {
+        if let Some(observer) = self.observer.as_mut().filter(|_| !self.rows.is_empty()) {
             let values = self.backend.read(buffer)?;
             for (position, values) in self.rows.clone().zip(values.chunks(values.len() / self.rows.len())) {
                 observer.operation(position, layer, operation, values);

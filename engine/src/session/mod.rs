@@ -2,6 +2,7 @@
 
 mod forward;
 mod load;
+mod non_finite;
 mod rehearsal;
 
 use std::collections::BTreeMap;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use particle_kernels::{Backend, Capacity, Device, registry};
+use particle_kernels::{Backend, Capacity, Device, Pool, registry};
 
 use crate::experts::Store;
 use crate::experts::source::Source;
@@ -18,10 +19,13 @@ use crate::lease::Lease;
 use crate::metrics::{Metrics, Operation, Recorder, Span};
 use crate::settings::{Count, Name};
 use crate::trace::{Batch, Trace};
+use crate::turns::Turns;
 use crate::{Error, Model, Plan, Result, Settings, tier};
 use load::load;
 
 /// Looks inside the forward pass, a token at a time. The output norm counts as the layer after the last.
+///
+/// It sees the pass as it always runs: after the last layer's keys and values, only tokens whose logits are wanted go on.
 pub trait Observer: Send {
     /// The result of an operation. That of [`Operation::Router`] is the ranking of all experts.
     fn operation(&mut self, _position: usize, _layer: usize, _operation: Operation, _values: &[f32]) {}
@@ -50,6 +54,7 @@ pub struct Session {
     recorder: Recorder,
     trace: Option<Trace>,
     progress: Box<dyn FnMut(Range<usize>, usize) + Send>,
+    turns: Option<Turns>,
     _lease: Lease,
 }
 
@@ -106,6 +111,7 @@ impl Session {
             recorder: Recorder::new(),
             trace: None,
             progress: Box::new(|_, _| ()),
+            turns: None,
             _lease: lease,
         };
         session.rehearse()?;
@@ -138,11 +144,18 @@ impl Session {
     }
 
     /// Appends `tokens`, and hands over the position and logits of each in turn.
-    pub fn feed_all(&mut self, tokens: &[u32], mut each: impl FnMut(usize, &[f32])) -> Result<()> {
+    pub fn feed_all(&mut self, tokens: &[u32], each: impl FnMut(usize, &[f32])) -> Result<()> {
+        self.feed_last(tokens, tokens.len(), each)
+    }
+
+    /// Like [`Session::feed_all`], for only the last `wanted` of `tokens`.
+    pub fn feed_last(&mut self, tokens: &[u32], wanted: usize, mut each: impl FnMut(usize, &[f32])) -> Result<()> {
         self.check(tokens)?;
         let vocabulary = self.model.config.shape.vocabulary;
+        let mut later = tokens.len();
         for batch in self.plan.batches(tokens) {
-            self.run_batch(batch, batch.len())?;
+            later -= batch.len();
+            self.run_batch(batch, wanted.saturating_sub(later).min(batch.len()))?;
             for first in self.rows.clone().step_by(Capacity::LOGIT_ROWS) {
                 let logits = self.head(first..self.rows.end.min(first + Capacity::LOGIT_ROWS), false)?;
                 (first..).zip(logits.chunks(vocabulary)).for_each(|(position, logits)| each(position, logits));
@@ -275,6 +288,24 @@ impl Session {
     /// `progress` hears the positions of each batch, and each layer that it enters.
     pub fn set_progress(&mut self, progress: impl FnMut(Range<usize>, usize) + Send + 'static) {
         self.progress = Box::new(progress);
+    }
+
+    /// From now on, the session stops between steps and within a prompt for other processes' turns.
+    pub fn take_turns(&mut self, turns: Turns) {
+        self.turns = Some(turns);
+    }
+
+    pub(crate) fn turns(&mut self) -> Option<&mut Turns> {
+        self.turns.as_mut()
+    }
+
+    /// Gives way if this turn is used up. `under_way` counts the layers that the batch's tokens have passed.
+    pub(crate) fn offer_turn(&mut self, under_way: usize) -> Result<()> {
+        let Some(turns) = self.turns.as_mut().filter(|turns| turns.is_used_up()) else { return Ok(()) };
+        let progress = self.tokens.len() * self.model.weights.layers.len() + under_way;
+        turns.give_way(progress as u64, || self.backend.pool().into_iter().for_each(Pool::wake))?;
+        self.recorder.start_lap();
+        Ok(())
     }
 
     pub fn record_timeline(&mut self) {

@@ -10,7 +10,7 @@ use crate::pack::blocks::{BlockFile, allocated, sync_folder, write_own};
 use crate::pack::chunks::{self, Chunk};
 use crate::pack::manifest::{Part, describe, part_bytes};
 use crate::source::Progress;
-use crate::{Error, Model, Result, Settings, disk};
+use crate::{Error, Model, Outputs, Result, Settings, disk};
 
 pub struct Prepared {
     /// The `ssd-cache` directory.
@@ -33,10 +33,10 @@ pub fn prepare(model: &Model, settings: &Settings, progress: Progress) -> Result
         None => return Err(Error::Invalid("`no-ssd-cache` leaves nothing to prepare".into())),
     };
     let contents = Contents::of(model, &request)?;
-    let (pack, checksums, folder) = (contents.pack, contents.pack.checksums()?, Folder::lease(&request)?);
-    if pack.holds(&folder.path) {
-        return Err(Error::file(&folder.path, "is inside the pack; choose another `ssd-cache`"));
-    }
+    Outputs::folder(&request.folder)?;
+    let pack = contents.pack;
+    let checksums = pack.checksums()?;
+    let folder = Folder::lease(&request)?;
 
     // The old cache goes only once it is clear that the new one fits.
     let payload = Part::ALL.map(Part::file_name);

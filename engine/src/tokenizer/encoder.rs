@@ -69,6 +69,19 @@ impl Encoder {
         ids(whole.as_ref().map_err(ToString::to_string)?, text)
     }
 
+    /// Whether a token could reach from the character `before` into `after`. It may err towards yes.
+    pub fn may_join(&self, before: char, after: char) -> bool {
+        let before = before.to_string().into_bytes();
+        let after = after.to_string().into_bytes();
+        let spans = |token: &[u8], at: usize| {
+            token[..at].iter().rev().zip(before.iter().rev()).all(|(a, b)| a == b)
+                && token[at..].iter().zip(&after).all(|(a, b)| a == b)
+        };
+        let mut tokens = (0..self.vocabulary.tokens.len()).map(|id| self.bytes(id));
+        before.iter().chain(&after).any(|&byte| !self.has_token[usize::from(byte)])
+            || tokens.any(|token| (1..token.len()).any(|at| spans(token, at)))
+    }
+
     /// For each token, whether encoding `text` could form it. It may err towards yes.
     fn usable_in(&self, text: &str) -> Vec<bool> {
         let is_pieces = matches!(self.vocabulary.scheme, Scheme::Pieces(_));
@@ -113,7 +126,7 @@ fn ids(tables: &tokenizers::Tokenizer, text: &str) -> tokenizers::Result<Vec<u32
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed};
 
@@ -121,7 +134,7 @@ mod tests {
     use super::super::vocabulary::{Framing, Prefix};
     use super::*;
 
-    const SCHEMES: [Scheme; 5] = [
+    pub const SCHEMES: [Scheme; 5] = [
         Scheme::Pieces(Prefix::None),
         Scheme::Pieces(Prefix::First),
         Scheme::Pieces(Prefix::Every),
@@ -130,7 +143,7 @@ mod tests {
     ];
 
     /// Grows tokens from a few letters by joining the pairs that `joins` pick. Byte-level ones lack the letter `c`.
-    fn vocabulary(scheme: Scheme, joins: &[(usize, usize)], scored: bool) -> Vocabulary {
+    pub fn vocabulary(scheme: Scheme, joins: &[(usize, usize)], scored: bool) -> Vocabulary {
         let is_pieces = matches!(scheme, Scheme::Pieces(_));
         let letters = if is_pieces { ["▁", "a", "b", "é"].as_slice() } else { &["Ġ", "a", "b", "Ã", "©"] };
         let (mut tokens, mut merges) = (Vec::from_iter(letters.iter().map(ToString::to_string)), Vec::new());

@@ -4,6 +4,7 @@ mod encoder;
 pub(crate) mod folder;
 pub(crate) mod metadata;
 mod pipeline;
+mod prefix;
 mod splitting;
 mod stream;
 mod vocabulary;
@@ -42,7 +43,7 @@ impl Tokenizer {
     /// The tokenizer in the Hugging Face `folder`, or in `tokenizer/` beside the model, or else the GGUF's own.
     /// A folder must agree with the GGUF on every token.
     pub fn for_model(gguf: &Gguf, folder: Option<&Path>) -> Result<Self> {
-        let beside = gguf.metadata.path.with_file_name("tokenizer");
+        let beside = gguf.tokenizer_folder();
         let Some(folder) = folder.or(beside.is_dir().then_some(&beside)) else { return Self::from_gguf(gguf) };
         let own = metadata::read_tokens(&gguf.metadata)?;
         let mut given = folder::read(folder, own.tokens.len())?;
@@ -72,11 +73,14 @@ impl Tokenizer {
 
     /// The IDs of `text` alone, as for a rendered chat, which has its own opening.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        let text = match self.scheme {
+        self.encoder.encode(&self.normalized(text)).map_err(|cause| bad_vocabulary(&self.origin, cause))
+    }
+
+    fn normalized<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        match self.scheme {
             Scheme::Bytes(splitting) if splitting.nfc && !is_nfc(text) => Cow::Owned(text.nfc().collect()),
             _ => Cow::Borrowed(text),
-        };
-        self.encoder.encode(&text).map_err(|cause| bad_vocabulary(&self.origin, cause))
+        }
     }
 
     /// The bytes that a token stands for, which may be part of a character: see [`TextStream`].

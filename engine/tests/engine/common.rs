@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+use particle_engine::bench::Bench;
 use particle_engine::synth::Preset;
-use particle_engine::{Model, Result, Session, Settings, bench, tokens};
+use particle_engine::{Model, Result, Session, Settings, tokens};
 
 pub const PROMPT: usize = 21;
 
@@ -48,7 +49,7 @@ pub fn bits(logits: &[f32]) -> Vec<u32> {
 pub fn pass(session: &mut Session) -> Result<Vec<u32>> {
     let (tokens, mut all) = (stream(session.model()), Vec::new());
     session.rewind(0);
-    bench::run(session, &tokens, PROMPT, 0.0, |logits| {
+    Bench { prompt: PROMPT, ..Bench::default() }.run(session, &tokens, |logits| {
         all.extend(bits(logits));
         Ok(())
     })?;

@@ -1,8 +1,9 @@
 //! Logits depend on the kernels and the arithmetic, and on nothing else.
 
+use particle_engine::bench::Bench;
 use particle_engine::settings::CachePolicy;
 use particle_engine::trace::Trace;
-use particle_engine::{Model, Session, bench};
+use particle_engine::{Model, Session};
 use particle_kernels::Isa;
 
 use crate::common::{PROMPT, bits, pass, session, settings, stream, tiny};
@@ -94,7 +95,7 @@ fn replaying_a_saved_trace_gives_the_live_counts_and_belady_does_no_worse() {
         let settings = settings(&format!("expert-cache-slots={slots} cache-policy={policy} prefetch=0"));
         let mut session = Session::new(model.clone(), &settings).unwrap();
         session.record_trace();
-        let live = bench::run(&mut session, &stream(&model), PROMPT, 0.0, |_| Ok(())).unwrap();
+        let live = Bench { prompt: PROMPT, ..Bench::default() }.run(&mut session, &stream(&model), |_| Ok(())).unwrap();
         session.take_trace().unwrap().save(folder.path().join("trace")).unwrap();
         let trace = Trace::load(folder.path().join("trace")).unwrap();
         let replay = trace.replay(Some(policy), slots);

@@ -5,9 +5,10 @@ use std::path::Path;
 use particle_engine::Model;
 use particle_engine::Session;
 use particle_engine::gguf::{Gguf, Metadata, Tensor, Value, Writer};
+use particle_engine::pack::Layout;
 use proptest::prelude::*;
 
-use crate::common::{pass, session, settings, tiny_path};
+use crate::common::{pass, session, settings, tiny, tiny_path};
 
 /// Writes tensors of the tiny model, each with the bytes at its old offset.
 fn write(path: &Path, metadata: &Metadata, tensors: &[Tensor]) {
@@ -50,6 +51,7 @@ fn any_shard_opens_the_whole_model_and_a_missing_one_is_named() {
         metadata.set("split.count", 3u16);
         write(&path(shard), &metadata, tensors);
     }
+    assert_eq!(Model::open(path(1)).unwrap().digest().unwrap(), tiny().digest().unwrap());
     let expected = pass(&mut session("")).unwrap();
     for (shard, text) in [(0, ""), (2, "expert-cache-slots=6")] {
         let mut session = Session::new(Model::open(path(shard)).unwrap(), &settings(text)).unwrap();
@@ -57,6 +59,31 @@ fn any_shard_opens_the_whole_model_and_a_missing_one_is_named() {
     }
     std::fs::remove_file(path(1)).unwrap();
     assert!(Model::open(path(0)).err().unwrap().to_string().contains("00002-of-00003.gguf: No such file"));
+}
+
+#[test]
+fn a_digest_follows_the_contents_and_not_the_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let digest = |name: &str| Model::open(folder.path().join(name)).unwrap().digest().unwrap();
+    let Gguf { mut metadata, mut tensors, .. } = Gguf::open(tiny_path()).unwrap();
+    let original = tiny().digest().unwrap();
+
+    Layout::new(tiny_path(), None).unwrap().write(&folder.path().join("pack"), false, &mut |_, _, _| {}).unwrap();
+    assert_eq!(digest("pack"), original);
+    tensors.reverse();
+    metadata.set("general.alignment", 256u32);
+    write(&folder.path().join("reordered"), &metadata, &tensors);
+    assert_eq!(digest("reordered"), original);
+
+    metadata.set("bailingmoe2.rope.freq_base", 123f32);
+    write(&folder.path().join("retuned"), &metadata, &tensors);
+    assert_ne!(digest("retuned"), original);
+    for tensor in &tensors {
+        let mut bytes = std::fs::read(tiny_path()).unwrap();
+        bytes[tensor.offset + tensor.size() / 2] ^= 1;
+        std::fs::write(folder.path().join("edited"), bytes).unwrap();
+        assert_ne!(digest("edited"), original, "{}", tensor.name);
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::os;
 use crate::record::Usage;
 
+pub const OTHER_LOAD: &str = "other load";
 /// A desktop swaps the odd page in while idle; a megabyte is no longer that.
 const SWAP_BYTES: u64 = 1 << 20;
 const STALL_SHARE: f64 = 0.05;
@@ -65,7 +66,7 @@ impl Load {
         let causes = [
             ("swap", self.swap_in_bytes + self.swap_out_bytes >= SWAP_BYTES),
             ("memory pressure", model_fits && self.memory_stall_s > STALL_SHARE * wall_s),
-            ("other load", self.other_cpu_s > spare_cores * wall_s + TICK_SLACK_S),
+            (OTHER_LOAD, self.other_cpu_s > spare_cores * wall_s + TICK_SLACK_S),
         ];
         causes.into_iter().filter(|cause| cause.1).map(|cause| cause.0.into()).collect()
     }

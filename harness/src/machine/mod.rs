@@ -11,7 +11,7 @@ mod os;
 
 use serde::{Deserialize, Serialize};
 
-pub use load::{Counters, Load};
+pub use load::{Counters, Load, OTHER_LOAD};
 pub use os::swap_bytes;
 
 /// Which source a binary was built from.
@@ -84,4 +84,13 @@ pub(crate) fn isa() -> Vec<String> {
     #[cfg(target_arch = "aarch64")]
     let features = detected!(is_aarch64_feature_detected: "neon" "dotprod" "i8mm");
     features.into_iter().filter(|feature| feature.1).map(|feature| feature.0.into()).collect()
+}
+
+/// Whether this process was started with `signal` ignored.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zero is a valid `sigaction`, and without a new action the call only fills in the old one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }

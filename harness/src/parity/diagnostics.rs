@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use particle_engine::bench::argmax;
 use particle_engine::{Error, Model, Result, Session, Settings};
 use serde::{Deserialize, Serialize};
 
-use super::distance::argmax;
-use super::{Distance, Row};
+use super::distance::{Distance, Row};
 
 /// Every pass against the first. The times are for orientation: later passes find warmer caches.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

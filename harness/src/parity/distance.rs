@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use particle_engine::Result;
+use particle_engine::bench::argmax;
 use serde::{Deserialize, Serialize};
 
 use crate::At;
@@ -108,11 +109,6 @@ impl<'a> Logits<'a> {
 pub fn compare_files(expected: &Path, actual: &Path, vocab: usize, rows: usize) -> Result<Vec<Row>> {
     let (mut expected, mut actual) = (Logits::open(expected, vocab)?, Logits::open(actual, vocab)?);
     (0..rows).map(|_| Ok(Row::between(expected.next_row()?, actual.next_row()?))).collect()
-}
-
-/// The first of the largest.
-pub fn argmax(logits: &[f32]) -> u32 {
-    (0..logits.len()).fold(0, |best, index| if logits[index] > logits[best] { index } else { best }) as u32
 }
 
 pub fn log_sum_exp(logits: &[f32]) -> f64 {

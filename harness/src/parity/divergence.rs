@@ -1,170 +1,104 @@
-//! Where two observed runs part: the first token, layer and operation, and the router picks that flipped.
+//! Where an arm goes wrong: the token, the layer and the operation.
 
 use std::fmt;
-use std::path::Path;
 
 use particle_engine::{Operation, Result};
 use serde::{Deserialize, Serialize};
 
-use super::observe::{OPERATIONS, ROUTING, Route, Sketch, records};
-
-/// How many flips are listed one by one.
-const LISTED_FLIPS: usize = 32;
-/// The most that [`Flips::margin_share`] is put down to rounding. A wrong choice in one layer of 30 gives more.
-const NEAR_TIES: f64 = 0.03;
-/// Stands for the error of an output that is not finite.
-const BROKEN: f64 = 1e3;
-/// An operation must multiply the error that reaches it by this much to be blamed.
-const JUMP: f64 = 2.0;
-/// Errors this far below the largest are background, however they jump.
-const BACKGROUND: f64 = 0.02;
+use super::flips::Flip;
+use super::local::{Local, Symptom};
+use super::recording::{Kind, Recording};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Divergence {
     pub position: usize,
     pub token: u32,
-    /// `None` for the output head, and where only the logits could be seen.
+    /// `None` after the last layer, and where only the logits could be seen.
     pub layer: Option<usize>,
     pub operation: String,
     /// The operation's error over its output's size.
     pub relative_error: Option<f64>,
-    /// For each layer and then the head: the largest such error, as a root mean square over the positions.
+    /// For each layer and then the head: the largest such error.
     pub error_by_layer: Vec<f64>,
 }
 
 impl Divergence {
-    pub(super) fn in_logits(position: usize) -> Self {
-        Self { position, operation: "logits".into(), ..Self::default() }
+    pub(crate) fn in_logits(position: usize, tokens: &[u32]) -> Self {
+        Self { position, token: tokens[position], operation: "logits".into(), ..Self::default() }
     }
 
-    pub(super) fn blaming(self, flip: &Flip) -> Self {
-        let operation = "routing".into();
-        Self { position: flip.position, layer: Some(flip.layer), operation, relative_error: None, ..self }
+    pub(crate) fn at_flip(flip: &Flip, tokens: &[u32]) -> Self {
+        Self { layer: Some(flip.layer), operation: "routing".into(), ..Self::in_logits(flip.position, tokens) }
     }
+
+    pub(crate) fn first_fault(local: &Local) -> Option<Self> {
+        let fault = local.faults.first()?;
+        let has_error = !matches!(fault.symptom, Symptom::NotFinite | Symptom::Picks);
+        Some(Self {
+            position: fault.position,
+            token: fault.token,
+            layer: fault.layer,
+            operation: fault.operation.clone(),
+            relative_error: has_error.then_some(fault.relative_error),
+            error_by_layer: local.error_by_layer.clone(),
+        })
+    }
+
+    /// The first operation, in the order of the forward pass, whose output has other bits in two recordings of `tokens`.
+    pub(crate) fn first_changed_bit(
+        expected: &Recording,
+        actual: &Recording,
+        layers: usize,
+        tokens: &[u32],
+    ) -> Result<Option<Self>> {
+        let mut first = None;
+        let mut error_by_layer = vec![0.0; layers + 1];
+        for (layer, largest) in error_by_layer.iter_mut().enumerate() {
+            for (kind, name) in Operation::ALL.iter().flat_map(|&operation| outputs_of(operation)) {
+                let is_in_both = |&position: &usize| [expected, actual].iter().all(|it| it.has(position, layer, kind));
+                for position in (0..tokens.len()).filter(is_in_both) {
+                    let wanted: Vec<u32> = expected.read(position, layer, kind)?;
+                    let found: Vec<u32> = actual.read(position, layer, kind)?;
+                    if wanted == found {
+                        continue;
+                    }
+                    let relative_error = relative_error(&wanted, &found).filter(|_| kind != Kind::Picks);
+                    *largest = relative_error.unwrap_or(0.0).max(*largest);
+                    first.get_or_insert_with(|| Self {
+                        layer: (layer < layers).then_some(layer),
+                        operation: name.into(),
+                        relative_error,
+                        ..Self::in_logits(position, tokens)
+                    });
+                }
+            }
+        }
+        Ok(first.map(|first| Self { error_by_layer, ..first }))
+    }
+}
+
+/// What a recording holds of an operation, with the name to blame.
+fn outputs_of(operation: Operation) -> impl Iterator<Item = (Kind, &'static str)> {
+    let further = match operation {
+        Operation::Qkv => Some((Kind::KeysValues, operation.name())),
+        Operation::Router => Some((Kind::Picks, "routing")),
+        _ => None,
+    };
+    std::iter::once((Kind::Output(operation), operation.name())).chain(further)
+}
+
+/// Of two vectors given by their bits. `None` if it is not finite.
+fn relative_error(expected: &[u32], actual: &[u32]) -> Option<f64> {
+    let value = |bits: &u32| f64::from(f32::from_bits(*bits));
+    let error: f64 = expected.iter().zip(actual).map(|(a, b)| (value(a) - value(b)).powi(2)).sum();
+    let size: f64 = expected.iter().map(|bits| value(bits).powi(2)).sum();
+    Some((error / size).sqrt()).filter(|share| share.is_finite())
 }
 
 impl fmt::Display for Divergence {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let layer = self.layer.map(|layer| format!("layer {layer}, ")).unwrap_or_default();
         write!(f, "position {} (token {}), {layer}{}", self.position, self.token, self.operation)
-    }
-}
-
-/// Compares the operations that two runs recorded. If `exact`, the first changed bit is the divergence. Otherwise
-/// rounding differs everywhere, and it is the operation at which the error jumps most. Failing both, `fallback`.
-pub(super) fn find(
-    expected: &Path,
-    actual: &Path,
-    layers: usize,
-    exact: bool,
-    fallback: Divergence,
-) -> Result<Divergence> {
-    // For each operation of each layer, in the order of the forward pass: its error at each position that differs.
-    let sites = (layers + 1) * Operation::ALL.len();
-    let (mut errors, mut counts) = (vec![Vec::new(); sites], vec![0.0; sites]);
-    let pairs = records::<Sketch>(&expected.join(OPERATIONS))?.zip(records::<Sketch>(&actual.join(OPERATIONS))?);
-    for (slot, (expected, actual)) in pairs.enumerate().filter(|(_, pair)| pair.0.was_seen() && pair.1.was_seen()) {
-        counts[slot % sites] += 1.0;
-        if let Some(error) = expected.error(&actual) {
-            errors[slot % sites].push((slot / sites, if error.is_finite() { error.min(BROKEN / 2.0) } else { BROKEN }));
-        }
-    }
-    let rms = |(errors, count): (&Vec<(usize, f64)>, &f64)| {
-        (errors.iter().map(|error| error.1 * error.1).sum::<f64>() / count.max(1.0)).sqrt()
-    };
-    let typical: Vec<f64> = errors.iter().zip(&counts).map(rms).collect();
-    let first = |site: usize, least: f64| {
-        errors[site].iter().find(|error| error.1 >= least).map(|&(position, error)| (position, site, error))
-    };
-    let earliest = |least: f64| (0..sites).filter_map(|site| first(site, least)).min_by_key(|found| (found.0, found.1));
-    let by_jump = || largest_jump(&typical).and_then(|site| first(site, typical[site] / 2.0));
-    let found = if exact { earliest(0.0) } else { earliest(BROKEN).or_else(by_jump) };
-
-    let error_by_layer =
-        typical.chunks(Operation::ALL.len()).map(|layer| layer.iter().copied().fold(0.0, f64::max)).collect();
-    let Some((position, site, error)) = found else { return Ok(Divergence { error_by_layer, ..fallback }) };
-    Ok(Divergence {
-        position,
-        layer: Some(site / Operation::ALL.len()).filter(|&layer| layer < layers),
-        operation: Operation::ALL[site % Operation::ALL.len()].name().into(),
-        relative_error: Some(error).filter(|&error| error < BROKEN),
-        error_by_layer,
-        ..fallback
-    })
-}
-
-/// The place in a sequence of errors that most exceeds all before it.
-fn largest_jump(errors: &[f64]) -> Option<usize> {
-    let mut before = BACKGROUND * errors.iter().copied().fold(0.0, f64::max);
-    let jumps = errors.iter().enumerate().map(|(place, &error)| {
-        let jump = error / before;
-        before = before.max(error);
-        (place, jump)
-    });
-    jumps.filter(|jump| jump.1 >= JUMP).max_by(|a, b| a.1.total_cmp(&b.1)).map(|jump| jump.0)
-}
-
-/// The routing decisions at which an arm took other experts than the reference.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Flips {
-    pub decisions: usize,
-    pub flips: usize,
-    pub median_margin: f64,
-    pub largest_margin: f64,
-    /// The flipped decisions' share of the sum of all margins.
-    pub margin_share: f64,
-    pub first: Vec<Flip>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Flip {
-    pub position: usize,
-    pub layer: usize,
-    /// By how much the reference's last pick beat the best expert that it left out. Rounding flips only small ones.
-    pub margin: f64,
-}
-
-impl Flips {
-    /// Meant for a pinned run, in which one flip cannot cause the next.
-    pub(super) fn are_near_ties(&self) -> bool {
-        self.margin_share <= NEAR_TIES
-    }
-
-    /// `None` for a dense model.
-    pub(super) fn between(expected: &Path, actual: &Path, layers: usize) -> Result<Option<Self>> {
-        let (mut decisions, mut all_margins, mut flips) = (0, f64::MIN_POSITIVE, Vec::new());
-        let pairs = records::<Route>(&expected.join(ROUTING))?.zip(records::<Route>(&actual.join(ROUTING))?);
-        // An arm with fewer active experts has flipped only if it takes one that the reference does not.
-        for (slot, (expected, actual)) in pairs.enumerate().filter(|(_, pair)| !pair.1.picks().is_empty()) {
-            decisions += 1;
-            all_margins += f64::from(expected.margin);
-            if actual.picks().iter().any(|pick| !expected.picks().contains(pick)) {
-                flips.push(Flip { position: slot / layers, layer: slot % layers, margin: expected.margin.into() });
-            }
-        }
-        let margins = || flips.iter().map(|flip| flip.margin);
-        Ok((decisions > 0).then(|| Self {
-            decisions,
-            flips: flips.len(),
-            median_margin: crate::stats::median(margins()).unwrap_or(0.0),
-            largest_margin: margins().fold(0.0, f64::max),
-            margin_share: margins().sum::<f64>() / all_margins,
-            first: flips.iter().take(LISTED_FLIPS).cloned().collect(),
-        }))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::largest_jump;
-
-    #[test]
-    fn a_fault_stands_out_from_rounding_and_from_its_own_effects() {
-        assert_eq!(largest_jump(&[0.0, 0.004, 0.01, 0.02, 0.3, 0.35, 0.5]), Some(4));
-        assert_eq!(largest_jump(&[1e-7, 2e-7, 1e-4, 1.5e-4, 2e-4]), Some(2));
-        assert_eq!(largest_jump(&[0.0; 4]), None);
     }
 }

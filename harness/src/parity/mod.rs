@@ -1,24 +1,25 @@
 //! Is a candidate still right? Its logits against the scalar reference's and the baseline's, and where they part.
 
-mod check;
 pub mod diagnostics;
-mod distance;
+pub(crate) mod distance;
 mod divergence;
-mod observe;
+mod flips;
+pub mod local;
 pub mod probe;
 mod quality;
-mod reference;
+pub mod recording;
 mod timeline;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::plan::Limits;
+use crate::plan::{Gate, Limits};
 use crate::report::number;
-pub(crate) use check::Checker;
 pub use distance::{Distance, Row};
-pub use divergence::{Divergence, Flip, Flips};
-pub(crate) use quality::Scorer;
+pub use divergence::Divergence;
+pub use flips::{Flip, Flips};
+use local::Local;
 pub use quality::{Chunk, Perplexity};
+use recording::Footprint;
 
 /// What checking one arm found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,11 +27,18 @@ pub use quality::{Chunk, Perplexity};
 pub struct Parity {
     /// Each way in which the arm missed its gate.
     pub failures: Vec<String>,
+    /// Each check that the gate asks for and that could not be made.
+    pub unchecked: Vec<String>,
+    pub local: Option<Local>,
+    /// Whether `local` was made on this build, which gave the arm's very bits. The arm cannot record its operations.
+    pub by_stand_in: bool,
     /// From the prompt's last position on. There are none against a baseline that gives no logits.
     #[serde(serialize_with = "as_arrays")]
     pub reference_rows: Vec<Row>,
     #[serde(serialize_with = "as_arrays")]
     pub baseline_rows: Vec<Row>,
+    /// Those that the scalar reference sits out: the timed workload if it is longer, and one that goes deep.
+    pub further_runs: Vec<FurtherRun>,
     pub greedy: Greedy,
     pub router_flips: Option<Flips>,
     /// From the reference, when the arm is made to take the reference's experts.
@@ -40,6 +48,19 @@ pub struct Parity {
     pub divergence: Option<Divergence>,
     pub prefill_check: Option<diagnostics::Diagnosis>,
     pub reference_was_cached: bool,
+    /// What a timed pass must print as its `logits_xxh3`.
+    pub logits_xxh3: Option<String>,
+    /// `None` for an arm that cannot record its operations.
+    pub footprint: Option<Footprint>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FurtherRun {
+    pub prompt_tokens: usize,
+    pub is_timed: bool,
+    #[serde(serialize_with = "as_arrays")]
+    pub baseline_rows: Vec<Row>,
 }
 
 /// Without the fields' names, which would be most of a journal. Serde reads a struct from either form.
@@ -61,7 +82,7 @@ pub struct Greedy {
 }
 
 impl Greedy {
-    fn over(rows: &[Row]) -> Self {
+    pub(crate) fn over(rows: &[Row]) -> Self {
         Self {
             expected: rows.iter().map(|row| row.expected_top).collect(),
             picked: rows.iter().map(|row| row.top).collect(),
@@ -71,25 +92,61 @@ impl Greedy {
 }
 
 impl Parity {
-    pub fn passed(&self) -> bool {
-        self.failures.is_empty()
+    pub fn failed(&self) -> bool {
+        !self.failures.is_empty()
     }
 
-    pub fn describe(&self) -> String {
-        if self.passed() {
-            let distance = Distance::over(&self.reference_rows);
-            let pinned = self.pinned.as_ref().map(|pinned| format!(", {} with routing pinned", number(pinned.mean_kl)));
-            let (kl, error) = (number(distance.mean_kl), number(distance.max_abs));
-            return format!("passed (KL {kl}{}, largest error {error})", pinned.unwrap_or_default());
+    /// `None` if nothing failed, but a check could not be made.
+    pub fn passed(&self) -> Option<bool> {
+        (self.failed() || self.unchecked.is_empty()).then(|| !self.failed())
+    }
+
+    /// One word for the outcome.
+    pub fn status(&self, gate: Option<&Gate>) -> &'static str {
+        match (self.passed(), gate) {
+            (Some(false), _) => "failed",
+            (None, _) => "unchecked",
+            (_, Some(gate @ (Gate::Exact | Gate::Approximate))) => gate.name(),
+            _ => "passed",
         }
-        let place = self.divergence.as_ref().map(|divergence| format!(". First divergence: {divergence}"));
-        format!("failed: {}{}", self.failures.join("; "), place.unwrap_or_default())
+    }
+
+    /// Over all runs. `None` for the baseline, and against one that gives no logits.
+    pub fn from_baseline(&self) -> Option<Distance> {
+        let further = self.further_runs.iter().flat_map(|run| &run.baseline_rows);
+        let rows = Vec::from_iter(self.baseline_rows.iter().chain(further).cloned());
+        (!rows.is_empty()).then(|| Distance::over(&rows))
+    }
+
+    /// Whether the arm has the baseline's bits on the timed workload, and others only at greater depth.
+    pub fn differs_only_untimed(&self) -> bool {
+        let differs = |rows: &[Row]| rows.iter().any(|row| row.mismatched_logits > 0);
+        !differs(&self.baseline_rows)
+            && self.further_runs.iter().any(|run| differs(&run.baseline_rows))
+            && !self.further_runs.iter().any(|run| run.is_timed && differs(&run.baseline_rows))
+    }
+
+    pub fn describe(&self, gate: Option<&Gate>) -> String {
+        if self.failed() {
+            let place = self.divergence.as_ref().map(|divergence| format!(". First divergence: {divergence}"));
+            return format!("failed: {}{}", self.failures.join("; "), place.unwrap_or_default());
+        }
+        let distance = Distance::over(&self.reference_rows);
+        let local = self.local.iter().map(|local| {
+            format!("{} positions within {:.0}% of the local limit", local.positions, 100.0 * local.worst.excess)
+        });
+        let figures = local
+            .chain([format!("KL {}", number(distance.mean_kl))])
+            .chain(self.pinned.iter().map(|pinned| format!("{} with routing pinned", number(pinned.mean_kl))))
+            .chain([format!("largest error {}", number(distance.max_abs))]);
+        let reasons = String::from_iter(self.unchecked.iter().map(|reason| format!(": {reason}")));
+        format!("{} ({}){reasons}", self.status(gate), Vec::from_iter(figures).join(", "))
     }
 }
 
 impl Limits {
     /// The limits that a run breaks, in words.
-    fn broken_by(&self, distance: &Distance, greedy: &Greedy) -> Vec<String> {
+    pub(crate) fn broken_by(&self, distance: &Distance, greedy: &Greedy) -> Vec<String> {
         let at_most = [
             ("mean KL", distance.mean_kl, "max-kl", Some(self.max_kl)),
             ("largest error", distance.max_abs, "max-abs", self.max_abs),
@@ -107,6 +164,6 @@ impl Limits {
     }
 }
 
-fn excess(what: &str, found: f64, key: &str, limit: f64) -> String {
+pub(crate) fn excess(what: &str, found: f64, key: &str, limit: f64) -> String {
     format!("{what} is {} against {key} = {limit}", number(found))
 }

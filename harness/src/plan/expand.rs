@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use particle_engine::{Error, Result, SETTINGS, Settings, read_text};
 
 use super::keys::{ARM, CHECKS, Kind, QUALITY, RULES, WORKLOAD, fill, find, names, unknown};
-use super::{Arm, Comparison, Entry, Gate, Limits, Plan, Program, Role, Value, describe, entry};
-use crate::json::without_folders;
+use super::{Arm, Comparison, Entry, Gate, Plan, Program, Role, Value, describe, entry};
 use crate::{At, digest, to_json};
 
 /// The newest version of the file format.
@@ -16,19 +15,21 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_ARMS: usize = 10_000;
 const SECTIONS: [&str; 9] =
     ["version", "name", "model", "workload", "parity", "quality", "sweep", "baseline", "candidate"];
-/// The rounds that a precision or a time budget may take, unless the file says otherwise.
-const OPEN_ENDED_ROUNDS: usize = 200;
+/// The steps of a greedy workload that names none: the head is pruned only after some have been watched.
+const GREEDY_STEPS: usize = 320;
 
 /// An experiment as written. The command line adds entries, which override the file's.
 pub struct Draft {
     pub entries: Vec<Entry>,
+    /// The limit of `--fail-on-regression`.
+    pub regression_percent: Option<f64>,
     path: PathBuf,
 }
 
 impl Draft {
     /// An empty experiment in the current folder.
     pub fn named(name: &str) -> Self {
-        Self { entries: Vec::new(), path: name.into() }
+        Self { entries: Vec::new(), regression_percent: None, path: name.into() }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -36,7 +37,7 @@ impl Draft {
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        Ok(Self { entries: entry::parse(path, text)?, path: path.into() })
+        Ok(Self { entries: entry::parse(path, text)?, regression_percent: None, path: path.into() })
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -52,9 +53,8 @@ impl Draft {
     pub fn plan(&self) -> Result<Plan> {
         let name = self.path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let mut shared = Comparison { experiment: name, ..Comparison::default() };
-        if self.has("precision") || self.has("time-budget") {
-            shared.rules.rounds = OPEN_ENDED_ROUNDS;
-        }
+        shared.rules.until_answered = !self.has("rounds") && !self.has("precision");
+        shared.rules.regression_percent = self.regression_percent.filter(|_| shared.rules.until_answered);
         let mut baseline = Arm { name: "baseline".into(), ..Arm::default() };
         let (mut baseline_entries, mut sweep, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
         for entry in &self.entries {
@@ -100,11 +100,26 @@ impl Draft {
                 return Err(Error::file(&self.path, "no model: set `model`, or pass --model"));
             }
             comparison.arms = arms(baseline, &candidates, shared.rules.control, MAX_ARMS / points.len())?;
+            self.settle_greedy(&mut comparison);
             comparisons.push(comparison);
         }
         let file = std::path::absolute(&self.path).at(&self.path)?;
-        let sha256 = digest(to_json(&without_folders(&comparisons)).to_string());
+        let sha256 = digest(to_json(&Vec::from_iter(comparisons.iter().map(Comparison::public))).to_string());
         Ok(Plan { name: shared.experiment, dir: file.parent().unwrap_or(&file).into(), comparisons, sha256 })
+    }
+
+    /// Only greedy steps prune the head, so a comparison of `prune-head` gets them unless it says otherwise.
+    fn settle_greedy(&self, comparison: &mut Comparison) {
+        let names_pruning = |arm: &Arm| arm.settings.iter().any(|(key, _)| key == "prune-head");
+        let arms = &comparison.arms;
+        if arms.iter().any(names_pruning) && arms.iter().all(|arm| arm.program == Program::ThisBuild) {
+            comparison.workload.greedy.get_or_insert(true);
+        }
+        let sections = self.entries.iter().filter(|entry| ["workload", "sweep"].contains(&entry.key.as_str()));
+        let names_steps = sections.flat_map(Entry::table).flatten().any(|entry| entry.key == "decode-tokens");
+        if comparison.workload.is_greedy() && !names_steps {
+            comparison.workload.decode_tokens = GREEDY_STEPS;
+        }
     }
 }
 
@@ -149,8 +164,7 @@ fn arms(baseline: Arm, candidates: &[Entry], control: bool, limit: usize) -> Res
 }
 
 fn default_gate(arm: &Arm) -> Option<Gate> {
-    let is_particle = matches!(arm.program, Program::ThisBuild | Program::Binary(_));
-    arm.gate.clone().or(is_particle.then(|| Gate::Limits(Limits::usual_for(arm))))
+    arm.gate.clone().or(arm.program.is_particle().then_some(Gate::Local))
 }
 
 fn name(given: &str, picks: &[Pick]) -> Result<String> {

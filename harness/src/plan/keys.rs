@@ -2,7 +2,7 @@
 
 use particle_engine::{Error, Result, Size, suggest};
 
-use super::{Arm, Checks, Entry, Gate, Limits, Phase, Program, Quality, Rules, Source, Start, Value, Workload};
+use super::{Arm, Checks, Entry, Gate, Limits, Method, Phase, Program, Quality, Rules, Source, Start, Value, Workload};
 use Kind::{Bytes, Choice, Count, Flag, Number, Parity, Text, Words};
 
 const MAX_TOKENS: usize = 1 << 24;
@@ -31,7 +31,11 @@ const fn key<T>(name: &'static str, help: &'static str, kind: Kind<T>) -> Key<T>
 }
 
 pub const RULES: &[Key<Rules>] = &[
-    key("rounds", "Timed rounds; the most, under a precision or budget", Count(1, 100_000, |r, n| r.rounds = n)),
+    key(
+        "rounds",
+        "Timed rounds, in place of going on until the question is answered",
+        Count(1, 100_000, |r, n| r.rounds = n),
+    ),
     key("warmup", "Untimed rounds before them", Count(0, 100, |r, n| r.warmup = n)),
     key("control", "Time the baseline against itself, for the noise band", Flag(|r, on| r.control = on)),
     key(
@@ -50,6 +54,12 @@ pub const RULES: &[Key<Rules>] = &[
         "Stop a comparison once its passes have taken this many seconds",
         Number(0.0, MAX_SECONDS, |r, x| r.time_budget_s = Some(x)),
     ),
+    key(
+        "method",
+        "Whether arms take turns within a round, or run whole passes",
+        Choice(&["auto", "turns", "passes"], |r, i| r.method = [None, Some(Method::Turns), Some(Method::Passes)][i]),
+    ),
+    key("parity-only", "Check the gates, and time nothing", Flag(|r, on| r.parity_only = on)),
     key("timeout", "Seconds after which a pass counts as hung", Number(0.01, MAX_SECONDS, |r, x| r.timeout_s = x)),
     key("timeline", "Write a Perfetto trace of one extra pass of each arm", Flag(|r, on| r.timeline = on)),
 ];
@@ -57,6 +67,7 @@ pub const RULES: &[Key<Rules>] = &[
 pub const WORKLOAD: &[Key<Workload>] = &[
     key("prompt-tokens", "Prompt length, so also the context depth", Count(1, MAX_TOKENS, |w, n| w.prompt_tokens = n)),
     key("decode-tokens", "Decode steps", Count(0, MAX_TOKENS, |w, n| w.decode_tokens = n)),
+    key("greedy", "Steps need only their largest logit, so may prune the head", Flag(|w, on| w.greedy = Some(on))),
     key("text", "Text to take the tokens from", Text(|w, text| w.source = Source::Text(text))),
     key("text-file", "A file of such text", Text(|w, path| w.source = Source::TextFile(path))),
     key("tokens-file", "A file of token IDs", Text(|w, path| w.source = Source::TokensFile(path))),
@@ -65,15 +76,21 @@ pub const WORKLOAD: &[Key<Workload>] = &[
 pub const CHECKS: &[Key<Checks>] = &[
     key(
         "prompt-tokens",
-        "Prompt length, if not the workload's",
+        "The scalar reference's prompt length, if not the workload's",
         Count(1, MAX_TOKENS, |c, n| c.prompt_tokens = Some(n)),
     ),
-    key("decode-tokens", "Decode steps, if not the workload's", Count(0, MAX_TOKENS, |c, n| c.decode_tokens = Some(n))),
+    key("decode-tokens", "Its decode steps, likewise", Count(0, MAX_TOKENS, |c, n| c.decode_tokens = Some(n))),
     key(
         "greedy-tokens",
         "Further steps, on the reference's own picks",
         Count(0, MAX_TOKENS, |c, n| c.greedy_tokens = n),
     ),
+    key(
+        "positions",
+        "Positions of each phase that the local check takes",
+        Count(4, MAX_TOKENS, |c, n| c.positions = n),
+    ),
+    key("depth", "A prompt length that parity is to reach; 0 for none", Count(0, MAX_TOKENS, |c, n| c.depth = Some(n))),
     key("pin-routing", "Also run with the reference's expert picks", Flag(|c, on| c.pin_routing = on)),
     key("compare-prefill", "Also compare scalar, grouped and replayed prefill", Flag(|c, on| c.compare_prefill = on)),
 ];
@@ -100,7 +117,7 @@ pub const ARM: &[Key<Arm>] = &[
     key("parity", "The gate for the arm's logits", Parity(|a, gate| a.gate = Some(gate))),
 ];
 
-pub const GATES: [&str; 2] = ["exact", "approximate"];
+pub const GATES: [&str; 3] = ["local", "exact", "approximate"];
 
 pub const LIMITS: &[Key<Limits>] = &[
     key("max-kl", "Mean KL divergence from the reference, in nats", Number(0.0, 1e6, |l, x| l.max_kl = x)),
@@ -178,6 +195,6 @@ fn gate(entry: &Entry) -> Result<Gate> {
         limits.max_pinned_kl.take_if(|_| entries.iter().any(|entry| entry.key == "max-kl"));
         return fill(&mut limits, LIMITS, entry).map(|()| Gate::Limits(limits));
     }
-    let choice = choose(entry, &GATES).map_err(|_| entry.expected("exact, approximate or a table of limits"))?;
-    Ok(if choice == 0 { Gate::Exact } else { Gate::Approximate })
+    let choice = choose(entry, &GATES).map_err(|_| entry.expected("local, exact, approximate or a table of limits"))?;
+    Ok([Gate::Local, Gate::Exact, Gate::Approximate][choice].clone())
 }

@@ -12,10 +12,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use particle_engine::{Result, Settings};
-use particle_kernels::{Activations, Device};
 use serde::{Deserialize, Serialize};
 
-use crate::redact::portable;
+use crate::json::without_folders;
+use crate::redact::{portable, without_secrets, words_without_secrets};
 pub use entry::{Entry, Value};
 pub use expand::{Draft, from_here};
 pub use schema::schema;
@@ -32,6 +32,18 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The files of tokens and text that it reads.
+    pub fn inputs(&self) -> impl Iterator<Item = PathBuf> {
+        let files = self.comparisons.iter().flat_map(|comparison| {
+            let workload = match &comparison.workload.source {
+                Source::TextFile(file) | Source::TokensFile(file) => Some(file),
+                Source::Model | Source::Text(_) => None,
+            };
+            workload.into_iter().chain(&comparison.quality.text_file)
+        });
+        files.map(|file| self.dir.join(file))
+    }
+
     /// Keeps one share of the comparisons. They stay whole, so no timing is paired across machines.
     pub fn keep(&mut self, shard: Shard) {
         self.comparisons.retain(|comparison| comparison.index % shard.count == shard.number - 1);
@@ -75,6 +87,21 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    /// A copy that is fit to publish, and no longer to run.
+    pub fn public(&self) -> Comparison {
+        let mut copy = self.clone();
+        for arm in &mut copy.arms {
+            if let Program::Command(words) | Program::LlamaBench(words) = &mut arm.program {
+                *words = words_without_secrets(words);
+            }
+        }
+        let of_arms = copy.arms.iter_mut().flat_map(|arm| arm.settings.iter_mut().chain(&mut arm.point));
+        for (key, value) in of_arms.chain(&mut copy.point) {
+            *value = public_value(key, value);
+        }
+        without_folders(&copy)
+    }
+
     /// The indices of the arms in one role.
     pub fn arms_in(&self, role: Role) -> impl Iterator<Item = usize> {
         (0..self.arms.len()).filter(move |&arm| self.arms[arm].role == role)
@@ -97,9 +124,15 @@ impl Comparison {
     }
 }
 
-/// `key=value, key=value`, without the folders of absolute paths.
+/// `key=value, key=value`, without secrets and the folders of absolute paths.
 pub fn describe(pairs: &[(String, String)]) -> String {
-    pairs.iter().map(|(key, value)| format!("{key}={}", portable(value))).collect::<Vec<_>>().join(", ")
+    pairs.iter().map(|(key, value)| format!("{key}={}", public_value(key, value))).collect::<Vec<_>>().join(", ")
+}
+
+/// The key may be what marks a value as a secret.
+fn public_value(key: &str, value: &str) -> String {
+    let pair = without_secrets(&format!("{key}={value}"));
+    portable(pair.split_once('=').map_or(&pair, |(_, value)| value))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -121,7 +154,15 @@ impl Phase {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rules {
+    /// The most, if anything else can end them.
     pub rounds: usize,
+    /// Whether the rounds end once every candidate has a clear verdict.
+    pub until_answered: bool,
+    /// The limit of the regression gate, which is then part of the question.
+    pub regression_percent: Option<f64>,
+    /// `None` chooses turns where they are possible.
+    pub method: Option<Method>,
+    pub parity_only: bool,
     pub warmup: usize,
     pub control: bool,
     pub judge: Phase,
@@ -135,7 +176,11 @@ pub struct Rules {
 impl Default for Rules {
     fn default() -> Self {
         Self {
-            rounds: 10,
+            rounds: 1000,
+            until_answered: false,
+            regression_percent: None,
+            method: None,
+            parity_only: false,
             warmup: 1,
             control: true,
             judge: Phase::Decode,
@@ -148,6 +193,15 @@ impl Default for Rules {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Method {
+    /// In each round all arms are alive at once, and have the machine for a few milliseconds at a time.
+    Turns,
+    /// One arm runs from its start to its end, then the next.
+    Passes,
+}
+
 /// How parity is checked.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
@@ -155,13 +209,25 @@ pub struct Checks {
     pub prompt_tokens: Option<usize>,
     pub decode_tokens: Option<usize>,
     pub greedy_tokens: usize,
+    /// The most positions of a prompt, and of the steps after it, that the local check takes.
+    pub positions: usize,
+    /// The length of a prompt that parity is to reach, whatever the workload. `None` leaves it to the back ends.
+    pub depth: Option<usize>,
     pub pin_routing: bool,
     pub compare_prefill: bool,
 }
 
 impl Default for Checks {
     fn default() -> Self {
-        Self { prompt_tokens: None, decode_tokens: None, greedy_tokens: 8, pin_routing: false, compare_prefill: false }
+        Self {
+            prompt_tokens: None,
+            decode_tokens: None,
+            greedy_tokens: 8,
+            positions: 80,
+            depth: None,
+            pin_routing: false,
+            compare_prefill: false,
+        }
     }
 }
 
@@ -186,11 +252,23 @@ pub struct Workload {
     pub source: Source,
     pub prompt_tokens: usize,
     pub decode_tokens: usize,
+    /// Whether a step needs only its largest logit. `None` where the experiment does not say.
+    pub greedy: Option<bool>,
+}
+
+impl Workload {
+    pub fn tokens(&self, phase: Phase) -> usize {
+        if phase == Phase::Decode { self.decode_tokens } else { self.prompt_tokens }
+    }
+
+    pub fn is_greedy(&self) -> bool {
+        self.greedy == Some(true)
+    }
 }
 
 impl Default for Workload {
     fn default() -> Self {
-        Self { source: Source::Model, prompt_tokens: 64, decode_tokens: 64 }
+        Self { source: Source::Model, prompt_tokens: 64, decode_tokens: 64, greedy: None }
     }
 }
 
@@ -257,12 +335,19 @@ pub enum Program {
     LlamaBench(Vec<String>),
 }
 
+impl Program {
+    /// Whether it is a build of Particle, this one or another.
+    pub fn is_particle(&self) -> bool {
+        matches!(self, Self::ThisBuild | Self::Binary(_))
+    }
+}
+
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::ThisBuild => f.write_str("this build"),
             Self::Binary(path) => f.write_str(path),
-            Self::Command(words) | Self::LlamaBench(words) => f.write_str(&words.join(" ")),
+            Self::Command(words) | Self::LlamaBench(words) => f.write_str(&words_without_secrets(words).join(" ")),
         }
     }
 }
@@ -285,6 +370,8 @@ impl Start {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Gate {
+    /// Every operation is as near to its definition as its number format explains.
+    Local,
     /// Bit-identical to the baseline.
     Exact,
     /// Near the scalar reference.
@@ -300,6 +387,7 @@ impl Gate {
 
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Local => "local",
             Self::Exact => "exact",
             Self::Limits(_) => "limits",
             Self::Approximate => "approximate",
@@ -317,23 +405,12 @@ pub struct Limits {
     pub max_abs: Option<f64>,
     pub max_ulps: Option<usize>,
     pub min_greedy: usize,
-    /// Whether the limits need hold only with routing pinned, if the arm's own picks differ only at near-ties.
+    /// Set only in stored results, for limits that had to hold only with routing pinned.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub excuses_near_ties: bool,
 }
 
-impl Limits {
-    /// The gate of an arm that names none. FP32 arithmetic on the CPU has no excuse for the room that quantized
-    /// activations and a GPU's shorter floats need.
-    fn usual_for(arm: &Arm) -> Self {
-        let is_precise = |own: Settings| own.backend == Some(Device::Cpu) && own.activations == Activations::F32;
-        let usual = Self { excuses_near_ties: true, ..Self::default() };
-        if arm.resolve().is_ok_and(is_precise) { Self { max_pinned_kl: Some(1e-4), ..usual } } else { usual }
-    }
-}
-
 impl Default for Limits {
-    /// Router flips get ample room. The pinned limit lies just above what quantized activations give on a hard text,
-    /// since two swapped experts can add little more.
     fn default() -> Self {
         Self {
             max_kl: 0.05,

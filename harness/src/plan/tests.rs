@@ -21,10 +21,25 @@ fn candidates_inherit_and_override() {
 }
 
 #[test]
-fn the_usual_gate_is_tighter_for_fp32_arithmetic() {
-    let plan = plan("[baseline]\nreference = true\n[[candidate]]\nactivations = ['f32', 'q8']").unwrap();
-    let limits = [2, 3].map(|arm| plan.comparisons[0].arms[arm].gate.as_ref().and_then(Gate::max_pinned_kl));
-    assert_eq!(limits, [Some(1e-4), Some(0.005)]);
+fn arms_get_the_local_gate_and_rounds_go_on_until_the_answer() {
+    let comparison = |text: &str| plan(&format!("{text}\n[[candidate]]")).unwrap().comparisons.remove(0);
+    let gates = Vec::from_iter(comparison("").arms.into_iter().map(|arm| arm.gate));
+    assert_eq!(gates, [Some(Gate::Local), None, Some(Gate::Local)]);
+    let goes_on =
+        ["", "time-budget = 5", "rounds = 4", "precision = 1"].map(|text| comparison(text).rules.until_answered);
+    assert_eq!(goes_on, [true, true, false, false]);
+}
+
+#[test]
+fn a_comparison_of_head_pruning_gets_greedy_steps() {
+    let workload = |text: &str| {
+        let workload = plan(text).unwrap().comparisons.remove(0).workload;
+        (workload.is_greedy(), workload.decode_tokens)
+    };
+    assert_eq!(workload("[[candidate]]\nthreads = 1"), (false, 64));
+    assert_eq!(workload("[[candidate]]\nprune-head = false"), (true, 320));
+    assert_eq!(workload("[workload]\ndecode-tokens = 9\n[[candidate]]\nprune-head = false"), (true, 9));
+    assert_eq!(workload("[workload]\ngreedy = false\n[[candidate]]\nprune-head = false"), (false, 64));
 }
 
 #[test]

@@ -274,9 +274,9 @@ fn draw(
     idle.iter().fold(svg, |svg, attribute| svg.replace(attribute, "")).replacen("<svg", &format!("<svg{font}"), 1)
 }
 
-/// XML has no way to write most control characters, and a terminal would obey them.
+/// XML has no way to write most control characters, nor the last two of the first plane. A terminal obeys the former.
 pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
 }
 
 struct Canvas<'a>(DrawingArea<SVGBackend<'a>, Shift>);

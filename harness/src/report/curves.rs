@@ -48,6 +48,15 @@ pub fn errors(summary: &Summary) -> Vec<Plot> {
         frame("Error by layer, in the arms that failed".into(), "layer", "largest relative error of an operation");
     let positions = frame("Distance from the scalar reference".into(), "position", "largest error in a logit");
     let mut plots = split("error-by-layer", layers, summary.arms().filter_map(by_layer).collect());
+    let by_excess = |figures: &Figures| {
+        let excess = &figures.log.parity.as_ref()?.local.as_ref()?.excess_by_layer;
+        // A broken layer would flatten all others.
+        let points = excess.iter().zip(0..).map(|(&excess, layer)| (f64::from(layer), excess.min(10.0)).into());
+        Some((figures.title.clone(), points.collect()))
+    };
+    let local = frame("The local check by layer".into(), "layer", "largest error over its limit (cut at 10)");
+    let local = Lines { from_zero: true, ..local };
+    plots.extend(split("local-check", local, summary.arms().filter_map(by_excess).collect()));
     // Arms with the same logits would only paint over each other's lines.
     let mut series = Series::new();
     for (name, points) in summary.arms().filter_map(by_position) {

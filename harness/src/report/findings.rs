@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde_json::Value;
 
-use super::number;
 use super::summary::{Figures, Summary};
+use super::{number, shards};
 use crate::plan::{Gate, Phase, Program, Role};
 use crate::record::Results;
 use crate::verdict::{Speedup, Verdict};
@@ -39,6 +39,12 @@ impl Outcome {
                 None => {}
             }
             let Some(limit) = regression_percent.filter(|_| figures.arm.role == Role::Candidate) else { continue };
+            let is_judged = figures.speedup(figures.record.plan.judged()).is_some_and(|speedup| speedup.high.is_some());
+            if !is_judged && outcome.complete && outcome.failed_gates.is_empty() && outcome.refusals.is_empty() {
+                outcome
+                    .refusals
+                    .push(format!("--fail-on-regression needs an interval, and {title} has under 2 rounds"));
+            }
             for (phase, speedup) in
                 Phase::BOTH.iter().filter_map(|&phase| Some((phase.name(), figures.speedup(phase)?)))
             {
@@ -58,7 +64,13 @@ impl Outcome {
 
 pub fn headline(summary: &Summary) -> String {
     let candidates: Vec<&Figures> = summary.candidates().collect();
-    let mut headline = if let [only] = candidates[..] { sentence(only) } else { tally(&candidates) };
+    let mut headline = if summary.results.records.iter().all(|record| record.plan.rules.parity_only) {
+        gates_only(&candidates)
+    } else if let [only] = candidates[..] {
+        sentence(only)
+    } else {
+        tally(&candidates)
+    };
     if summary.groups.iter().any(|arms| arms[0].log.failed_parity()) {
         headline += " The baseline itself failed parity.";
     }
@@ -66,6 +78,16 @@ pub fn headline(summary: &Summary) -> String {
         headline += " The experiment is unfinished: --resume continues it.";
     }
     headline
+}
+
+fn gates_only(candidates: &[&Figures]) -> String {
+    let mut counts: Vec<(String, Vec<()>)> = Vec::new();
+    for figures in candidates {
+        let status = figures.log.parity.as_ref().map_or("unchecked", |parity| parity.status(figures.arm.gate.as_ref()));
+        super::entry(&mut counts, status.into()).push(());
+    }
+    let counts = Vec::from_iter(counts.iter().map(|(status, count)| format!("{} {status}", count.len())));
+    format!("Parity of the candidates: {}. Nothing was timed.", counts.join(", "))
 }
 
 fn sentence(figures: &Figures) -> String {
@@ -112,9 +134,7 @@ pub fn ratio(speedup: &Speedup) -> String {
 pub fn notes(summary: &Summary) -> Vec<String> {
     let records = &summary.results.records;
     let mut notes: Vec<String> = summary.groups.iter().flat_map(|arms| warnings(arms)).collect();
-    if records.iter().all(|record| record.source.is_empty()) && records.len() < records[0].plan.of {
-        notes.push(format!("Only {} of the sweep's {} comparisons are here.", records.len(), records[0].plan.of));
-    }
+    notes.extend(shards::gaps(summary.results));
     if records.iter().any(|record| record.host.id != records[0].host.id) {
         notes.push("These ran on several machines: ratios can be compared between comparisons, speeds cannot.".into());
     }
@@ -162,9 +182,25 @@ fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
         }
         return warnings;
     }
-    warnings.extend(
-        figures.log.parity.iter().filter(|parity| !parity.passed()).map(|p| format!("parity {}", p.describe())),
-    );
+    if let Some(parity) = &figures.log.parity {
+        if parity.passed() != Some(true) {
+            warnings.push(format!("parity {}", parity.describe(arm.gate.as_ref())));
+        }
+        if parity.by_stand_in {
+            warnings
+                .push("it cannot record its operations, so this build was checked, which gives the same bits".into());
+        }
+        if figures.passes.iter().any(|pass| pass.is_tied_to(parity).is_none()) {
+            warnings.push(
+                "its timed passes give no digest of their logits, so they are not tied to the checked ones".into(),
+            );
+        }
+        if parity.differs_only_untimed() && !figures.passes.is_empty() {
+            warnings.push(
+                "it differs from the baseline only at a greater depth than was timed; raise prompt-tokens".into(),
+            );
+        }
+    }
     let warned: BTreeSet<&String> = figures.log.passes.iter().flat_map(|pass| &pass.warnings).collect();
     warnings.extend(warned.into_iter().take(8).cloned());
     if arm.gate == Some(Gate::Approximate) {
@@ -173,8 +209,9 @@ fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
         warnings.push("approximate: active-experts overrides the router's choice".into());
     }
     let may_differ = figures.inputs.model_fingerprint != baseline.inputs.model_fingerprint
+        || figures.inputs.model_digest != baseline.inputs.model_digest
         || arm.settings.iter().any(|pair| pair.0 == "active-experts");
-    if may_differ && figures.log.failed_parity() && matches!(arm.gate, Some(Gate::Limits(_))) {
+    if may_differ && figures.log.failed_parity() && matches!(arm.gate, Some(Gate::Local | Gate::Limits(_))) {
         warnings.push("to time an arm that is meant to differ, give it parity = \"approximate\"".into());
     }
     // Adapters say `simd`; other scripts around llama.cpp say `avx2`.
@@ -215,6 +252,32 @@ fn in_effect(reported: &Value) -> BTreeMap<&str, &Value> {
     const STREAMING: [&str; 7] = ["deferred-decode", "cache-policy", "prefetch", "io", "memory", "ssd-", "storage-"];
     let is_resident = reported["kernels"]["expert-cache-slots"].is_null();
     let pairs = ["settings", "kernels"].into_iter().flat_map(|key| reported[key].as_object().into_iter().flatten());
-    let is_idle = |key: &str| is_resident && STREAMING.iter().any(|prefix| key.starts_with(prefix));
+    let is_idle = |key: &str| match key {
+        "prune-head" => reported["decode"]["pruned_steps"] == 0,
+        // A GPU lists `deferred-decode` among its kernels, streamed or not.
+        _ => {
+            is_resident && reported["kernels"][key].is_null() && STREAMING.iter().any(|prefix| key.starts_with(prefix))
+        }
+    };
     pairs.map(|(key, value)| (key.as_str(), value)).filter(|(key, _)| !is_idle(key)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::in_effect;
+
+    #[test]
+    fn a_setting_counts_only_where_it_has_something_to_act_on() {
+        let counts = |key: &str, kernels: &serde_json::Value, pruned_steps: u64| {
+            let reported =
+                json!({"settings": {key: "true"}, "kernels": kernels, "decode": {"pruned_steps": pruned_steps}});
+            in_effect(&reported).contains_key(key)
+        };
+        let cpu = json!({"backend": "cpu"});
+        let gpu = json!({"backend": "cuda", "deferred-decode": "true"});
+        assert!(counts("deferred-decode", &gpu, 0) && !counts("deferred-decode", &cpu, 0));
+        assert!(counts("prune-head", &cpu, 5) && !counts("prune-head", &cpu, 0));
+    }
 }

@@ -1,11 +1,11 @@
 //! Lays stored results side by side. Comparisons stay whole, so no timing is ever paired across machines or runs.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use particle_engine::Result;
 
-use crate::journal::{self, Journal};
+use crate::journal;
 use crate::record::Results;
 
 /// Shards of one experiment fall back into their order. Anything else is labelled with its folder's name.
@@ -33,17 +33,6 @@ pub fn merge(dirs: &[PathBuf], out: impl FnOnce(&str) -> Result<PathBuf>) -> Res
         merged.records.sort_by_key(|record| record.plan.index);
     }
     let out = out(&format!("{}-merged", merged.records[0].plan.experiment))?;
-    store(&merged, &out)?;
+    journal::replace(&out, &merged)?;
     Ok((merged, out))
-}
-
-fn store(results: &Results, dir: &Path) -> Result<()> {
-    let (mut journal, _) = Journal::open(dir, false)?;
-    for (place, record) in results.records.iter().enumerate() {
-        journal.begin(place, record)?;
-        for (arm, log) in record.logs.iter().enumerate() {
-            log.events().try_for_each(|event| journal.add(place, arm, &event).map(drop))?;
-        }
-    }
-    journal.clock(results.clock)
 }

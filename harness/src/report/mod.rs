@@ -5,8 +5,10 @@ mod curves;
 mod document;
 mod findings;
 mod merge;
+mod operations;
 mod plots;
 mod sections;
+mod shards;
 mod summary;
 mod tables;
 
@@ -18,13 +20,15 @@ use serde_json::{Value, json};
 use crate::json::{layout, rounded};
 use crate::plan::{Arm, Gate, Plan, describe};
 use crate::record::{Log, Record, Results};
-use crate::{SCHEMA_VERSION, read_json};
+use crate::redact::portable;
+use crate::{SCHEMA_VERSION, read_json, schedule};
 pub use chart::{number, printable};
 pub use document::Table;
 pub(crate) use findings::NO_SIMD;
 pub use findings::Outcome;
 pub use merge::merge;
 pub(crate) use sections::{percent, size};
+pub use shards::gaps;
 use summary::Summary;
 pub(crate) use tables::csv;
 
@@ -96,7 +100,7 @@ pub fn arms(plan: &Plan) -> Table {
                 format!("{}/{} {}", comparison.index + 1, comparison.of, describe(&comparison.point)),
                 arm.name.clone(),
                 format!("{}{}", arm.model, if arm.pack { ", packed" } else { "" }),
-                arm.program.to_string(),
+                portable(&arm.program.to_string()),
                 format!("{} + {}", work.prompt_tokens, work.decode_tokens),
                 format!("{}{cap}", arm.start.name()),
                 arm.gate.as_ref().map_or("", Gate::name).into(),
@@ -105,6 +109,16 @@ pub fn arms(plan: &Plan) -> Table {
         })
     });
     Table::new(["Comparison", "Arm", "Model", "Program", "Tokens", "Start", "Parity", "Settings"], rows)
+}
+
+/// How a comparison's rounds will go.
+pub(crate) fn timing_plan(record: &Record) -> String {
+    let rules = &record.plan.rules;
+    let mut ends = Vec::from_iter(rules.until_answered.then(|| "the question is answered".to_owned()));
+    ends.extend(rules.precision_percent.map(|percent| format!("every interval is within {percent}%")));
+    ends.extend(schedule::budget_s(record).map(|budget| format!("{budget} s are up")));
+    let until = if ends.is_empty() { String::new() } else { format!(", until {}", ends.join(" or ")) };
+    format!("timing by {}{until}", sections::method(record))
 }
 
 /// Each arm's speed in one round, warm-up included.

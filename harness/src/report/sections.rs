@@ -1,13 +1,15 @@
 //! The sections of a report, in order, with their tables.
 
-use particle_engine::Size;
+use particle_engine::{Operation, Size};
 use serde_json::Value;
 
 use super::document::{Document, Section, Table};
+use super::operations::Interval;
 use super::summary::{Figures, Summary};
 use super::{curves, findings, number, plots};
 use crate::parity::Distance;
-use crate::plan::{Gate, Phase, Role, describe};
+use crate::plan::{Method, Phase, Role, describe};
+use crate::record::Record;
 use crate::verdict::{Verdict, noise_band};
 
 pub fn document(summary: &Summary) -> Document {
@@ -29,7 +31,7 @@ pub fn document(summary: &Summary) -> Document {
             curves::rounds(summary),
         ),
         latency(summary),
-        only_plots("Time by operation", "Where a token's time goes.", plots::operations(summary)),
+        operations(summary),
         only_plots(
             "Bandwidth",
             "Weights read by decoding, against the memory bandwidth measured on the machine. A model that fits the \
@@ -90,9 +92,7 @@ fn verdict(summary: &Summary) -> Section {
 fn gate(figures: &Figures) -> &'static str {
     match (&figures.log.parity, &figures.arm.gate) {
         _ if figures.arm.role == Role::Control => "",
-        (Some(parity), _) if !parity.passed() => "failed",
-        (Some(_), Some(gate @ (Gate::Exact | Gate::Approximate))) => gate.name(),
-        (Some(_), _) => "passed",
+        (Some(parity), gate) => parity.status(gate.as_ref()),
         (None, _) => "unchecked",
     }
 }
@@ -101,10 +101,12 @@ fn parity(summary: &Summary) -> Section {
     let row = |figures: &Figures| {
         let parity = figures.log.parity.as_ref()?;
         let (distance, flips) = (Distance::over(&parity.reference_rows), parity.router_flips.as_ref());
-        let bits = (!parity.baseline_rows.is_empty()).then(|| Distance::over(&parity.baseline_rows));
+        let local = parity.local.as_ref();
         Some([
             figures.title.clone(),
             gate(figures).into(),
+            cell(local, |local| format!("{}, up to {}", local.positions, local.last_position)),
+            cell(local, |local| number(local.worst.excess)),
             distance.positions.to_string(),
             number(distance.mean_kl),
             number(distance.max_abs),
@@ -113,12 +115,14 @@ fn parity(summary: &Summary) -> Section {
             cell(flips, |flips| format!("{}/{}", flips.flips, flips.decisions)),
             cell(flips.filter(|flips| flips.flips > 0), |flips| number(flips.largest_margin)),
             cell(parity.pinned.as_ref(), |pinned| number(pinned.mean_kl)),
-            cell(bits, |bits| bits.mismatched_bits.to_string()),
+            cell(parity.from_baseline(), |bits| bits.mismatched_bits.to_string()),
         ])
     };
     let head = [
         "Arm",
         "Parity",
+        "Checked locally",
+        "Error over limit",
         "Positions",
         "Mean KL",
         "Largest error",
@@ -131,7 +135,8 @@ fn parity(summary: &Summary) -> Section {
     ];
     Section {
         title: "Parity",
-        lead: "Every vocabulary logit against the scalar reference's, from the prompt's last position on.",
+        lead: "Locally, each operation against its definition, on the arm's own input: an error over the limit of more \
+               than 1 is a fault. Then what all errors add up to: every logit against the scalar reference's.",
         table: Table::new(head, summary.arms().filter_map(row)),
         plots: curves::errors(summary),
         ..Section::default()
@@ -168,6 +173,36 @@ fn latency(summary: &Summary) -> Section {
         lead: "Milliseconds: to load, from there to the first token, and for each later token.",
         table: Table::new(head, summary.distinct().map(row)),
         plots: plots::latency(summary),
+        ..Section::default()
+    }
+}
+
+fn operations(summary: &Summary) -> Section {
+    let show = |interval: Interval| {
+        let range =
+            interval.low.zip(interval.high).map(|(low, high)| format!(" ({} to {})", number(low), number(high)));
+        format!("{}{}", number(interval.value), range.unwrap_or_default())
+    };
+    let mut rows = Vec::new();
+    for figures in summary.distinct() {
+        let [decode, prefill] = Phase::BOTH.map(|phase| &figures.operations[phase.name()]);
+        for name in Operation::ALL.iter().map(|operation| operation.name()) {
+            let [decode, prefill] = [decode, prefill].map(|times| times.get(name));
+            rows.push([
+                format!("{}: {name}", figures.title),
+                cell(decode.map(|time| time.ms_per_token), show),
+                cell(decode.and_then(|time| time.speedup), show),
+                cell(prefill.map(|time| time.ms_per_token), show),
+                cell(prefill.and_then(|time| time.speedup), show),
+            ]);
+        }
+    }
+    Section {
+        title: "Time by operation",
+        lead: "Milliseconds for each token, and the speed-up over the baseline. Each 95% interval holds by itself, so \
+               one in twenty will miss.",
+        table: Table::new(["Operation", "Decode ms", "Decode speed-up", "Prefill ms", "Prefill speed-up"], rows),
+        plots: plots::operations(summary),
         ..Section::default()
     }
 }
@@ -281,6 +316,7 @@ fn setup(summary: &Summary) -> Section {
             record.labelled(&record.plan.experiment),
             format!("{} + {} of {}", work.prompt_tokens, work.decode_tokens, record.tokens_origin),
             arms[0].passes.len().to_string(),
+            cell(arms[0].passes.first(), |_| method(record)),
             format!(
                 "{}, {} cores, {isa}, {memory} at {speed} GB/s, {} ({:.6})",
                 host.cpu, host.cores, host.os, host.id
@@ -299,11 +335,19 @@ fn setup(summary: &Summary) -> Section {
         title: "Set-up",
         lead: "The work, the machine and the build.",
         table: Table::new(
-            ["Comparison", "Prompt + decode", "Rounds", "Machine", "Build"],
+            ["Comparison", "Prompt + decode", "Rounds", "Timed by", "Machine", "Build"],
             summary.groups.iter().map(row),
         ),
         notes: spent.into_iter().collect(),
         ..Section::default()
+    }
+}
+
+pub fn method(record: &Record) -> String {
+    match (record.method(), record.logs[0].timing.as_ref().and_then(|timing| timing.reason.as_ref())) {
+        (Method::Turns, _) => "turns".into(),
+        (Method::Passes, None) => "whole passes".into(),
+        (Method::Passes, Some(reason)) => format!("whole passes, as {reason}"),
     }
 }
 

@@ -1,9 +1,12 @@
 //! Every figure that a report states, worked out once. This is also the layout of result.json.
 
+use std::collections::BTreeMap;
+
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use crate::parity::{Distance, Parity, Perplexity};
+use super::operations::{self, OperationTime};
+use crate::parity::{Distance, Perplexity};
 use crate::plan::{Arm, Phase, Role};
 use crate::record::{Inputs, Log, Pass, Record, Results};
 use crate::stats::{Percentiles, median};
@@ -46,6 +49,8 @@ pub struct Figures<'a> {
     pub token_latency_ms: Option<Percentiles>,
     /// The weights that a decode step reads, over its time.
     pub decode_gb_per_s: Option<f64>,
+    /// By phase, then by operation.
+    pub operations: BTreeMap<&'static str, BTreeMap<String, OperationTime>>,
     pub quality: Option<Perplexity>,
     pub disturbed_passes: usize,
     /// The largest, and the totals, over the timed passes.
@@ -96,6 +101,8 @@ impl<'a> Summary<'a> {
                 "label": record.label(),
                 "point": plan.point,
                 "rounds": arms[0].passes.len(),
+                "method": (!arms[0].passes.is_empty()).then(|| record.method()),
+                "method_reason": record.logs[0].timing.as_ref().and_then(|timing| timing.reason.as_ref()),
                 "noise_band": {"decode": noise_band(record, Phase::Decode), "prefill": noise_band(record, Phase::Prefill)},
                 "baseline": arms[0],
                 "control": arms.iter().find(|figures| figures.arm.role == Role::Control),
@@ -127,13 +134,15 @@ impl<'a> Figures<'a> {
         Self {
             title: record.title(index),
             name: &arm.name,
-            verdict: (index > 0).then(|| verdict(record, index)),
+            verdict: (index > 0 && (!record.plan.rules.parity_only || log.failed_parity()))
+                .then(|| verdict(record, index)),
             parity: parity(arm, log),
             failure: log.failure.as_ref().map(|failure| failure.message.as_str()),
             load_s: typical(&|pass| pass.bench.load_s),
             first_token_s: prefill_tps.map(|tps| record.plan.workload.prompt_tokens as f64 / tps),
             token_latency_ms: Percentiles::of(passes.iter().flat_map(|pass| &pass.bench.step_s).map(|s| s * 1e3)),
             decode_gb_per_s: decode_tps.map(|tps| tps * bytes_per_token / 1e9),
+            operations: Phase::BOTH.map(|phase| (phase.name(), operations::times(record, index, phase))).into(),
             quality: Perplexity::over(&log.chunks),
             disturbed_passes: passes.iter().filter(|pass| !pass.disturbed.is_empty()).count(),
             peak_rss_bytes: passes.iter().map(Pass::peak_bytes).max(),
@@ -166,8 +175,7 @@ impl<'a> Figures<'a> {
     }
 
     pub fn tokens(&self, phase: Phase) -> f64 {
-        let workload = &self.record.plan.workload;
-        (if phase == Phase::Decode { workload.decode_tokens } else { workload.prompt_tokens }) as f64
+        self.record.plan.workload.tokens(phase) as f64
     }
 
     /// One of the engine's metrics for a phase.
@@ -205,16 +213,23 @@ fn claim<S: Serializer>(speedup: &Option<Speedup>, serializer: S) -> Result<S::O
     }
 }
 
-/// `passed` is null for a program without logits, and false for an arm that never gave the logits it owed.
+/// `passed` is null for a program without logits and where a check could not be made. It is false for an arm that never
+/// gave the logits it owed.
 fn parity(arm: &Arm, log: &Log) -> Value {
-    let passed = arm.gate.as_ref().map(|_| log.parity.as_ref().is_some_and(Parity::passed));
-    let Some(parity) = &log.parity else { return json!({"passed": passed, "gate": arm.gate}) };
+    let Some(parity) = &log.parity else {
+        return json!({"passed": arm.gate.as_ref().map(|_| false), "gate": arm.gate});
+    };
+    let is_tied = |pass: &Pass| pass.is_tied_to(parity) == Some(true);
     json!({
-        "passed": passed,
+        "passed": parity.passed(),
         "gate": arm.gate,
         "failures": parity.failures,
+        "unchecked": parity.unchecked,
+        "local": parity.local,
+        "by_stand_in": parity.by_stand_in,
+        "timed_passes_tied": (!log.passes.is_empty()).then(|| log.passes.iter().all(is_tied)),
         "reference": Distance::over(&parity.reference_rows),
-        "baseline": (!parity.baseline_rows.is_empty()).then(|| Distance::over(&parity.baseline_rows)),
+        "baseline": parity.from_baseline(),
         "greedy": parity.greedy,
         "router_flips": parity.router_flips,
         "pinned": parity.pinned,

@@ -48,9 +48,18 @@ pub fn parity(results: &Results) -> String {
     let mut lines = vec![head.map(String::from).collect()];
     for (record, arm, log) in arms(results) {
         let Some(parity) = &log.parity else { continue };
-        let names = [text(&record.label()), text(&record.plan.arms[arm].name), parity.passed().to_string()];
-        for (against, rows) in [("reference", &parity.reference_rows), ("baseline", &parity.baseline_rows)] {
-            for (row, position) in rows.iter().map(to_json).zip(record.plan.checked_tokens().0.saturating_sub(1)..) {
+        let names = [text(&record.label()), text(&record.plan.arms[arm].name), optional(parity.passed())];
+        let prompt = record.plan.checked_tokens().0;
+        let first = [("reference", prompt, &parity.reference_rows), ("baseline", prompt, &parity.baseline_rows)];
+        let further = parity.further_runs.iter().map(|run| {
+            (
+                if run.is_timed { "baseline, timed run" } else { "baseline, deep run" },
+                run.prompt_tokens,
+                &run.baseline_rows,
+            )
+        });
+        for (against, prompt, rows) in first.into_iter().chain(further) {
+            for (row, position) in rows.iter().map(to_json).zip(prompt.saturating_sub(1)..) {
                 let place = names.iter().cloned().chain([against.into(), position.to_string()]);
                 lines.push(place.chain(figures.clone().map(|name| row[name].to_string())).collect());
             }

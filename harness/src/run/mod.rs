@@ -1,54 +1,39 @@
 //! Runs a plan: for each comparison parity, then quality, then the timed rounds.
 
-pub(crate) mod child;
-pub(crate) mod program;
-pub(crate) mod setup;
+mod child;
+mod gate;
+mod method;
+mod options;
+mod program;
+mod reference;
+mod scorer;
+mod setup;
 mod simd;
-pub(crate) mod stage;
+mod stage;
 mod tiers;
+mod timing;
+mod trial;
+mod turns;
+mod watch;
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use particle_engine::{Error, Result};
 
 use crate::folder::slug;
 use crate::journal::Journal;
-use crate::machine::Build;
-use crate::parity::{self, Checker};
-use crate::plan::{Plan, Program, Role};
-use crate::record::{Clock, Event, Record, Results};
-use crate::{report, schedule};
+use crate::machine::available_memory;
+use crate::parity::probe::Task;
+use crate::plan::{Method, Plan, Program, Role};
+use crate::record::{Clock, Event, Failure, Pass, Record, Results};
+use crate::{At, report, schedule};
+use gate::Checker;
+pub use options::{Options, Progress};
+use scorer::Scorer;
 pub use setup::Prepared;
 use setup::Setup;
 use stage::{Attempt, Stage, Stop};
-
-pub struct Options {
-    /// This build's executable, which runs the passes.
-    pub particle: PathBuf,
-    pub build: Build,
-    pub out: PathBuf,
-    /// Continue from the journal in `out`, which is otherwise replaced.
-    pub resume: bool,
-    /// Once set, the run drops the pass in progress and returns what it has.
-    pub cancel: Arc<AtomicBool>,
-}
-
-pub enum Progress {
-    /// What is starting now, and the share of the experiment that is behind.
-    Step { what: String, done: f64 },
-    /// Something that has been found.
-    Note(String),
-}
-
-impl Progress {
-    /// Passes on the engine's progress through a file.
-    fn of_bytes(progress: &dyn Fn(Progress)) -> impl FnMut(&str, u64, u64) {
-        move |what, done, total| progress(Progress::Step { what: what.into(), done: done as f64 / total.max(1) as f64 })
-    }
-}
+use trial::Runner;
 
 /// Measures whatever is still missing. The journal is up to date whether this returns results or an error.
 pub fn run(plan: &Plan, mut prepared: Prepared, options: &Options, progress: &dyn Fn(Progress)) -> Result<Results> {
@@ -112,6 +97,10 @@ impl Run<'_> {
         tiers::set_up(setup, &self.stage.scratch, self.stage.progress)?;
         self.check_parity(index, setup)?;
         self.score_quality(index, setup)?;
+        if setup.plan.rules.parity_only {
+            return Ok(());
+        }
+        self.choose_method(index)?;
         self.time_rounds(index, setup)?;
         if setup.plan.rules.timeline { self.write_timelines(index, setup) } else { Ok(()) }
     }
@@ -127,7 +116,8 @@ impl Run<'_> {
             self.step(index, arm, "parity of");
             let outcome = checker.check(&mut self.stage, arm);
             if let Ok(parity) = &outcome {
-                self.stage.note(format!("parity of {}: {}", self.results.records[index].title(arm), parity.describe()));
+                let found = parity.describe(setup.plan.arms[arm].gate.as_ref());
+                self.stage.note(format!("parity of {}: {found}", self.results.records[index].title(arm)));
             }
             self.keep(index, arm, outcome.map(|parity| Event::Parity(Box::new(parity))))?;
         }
@@ -136,7 +126,7 @@ impl Run<'_> {
 
     fn score_quality(&mut self, index: usize, setup: &Setup) -> Result<()> {
         for (chunk, tokens) in setup.quality_chunks.iter().enumerate() {
-            let mut scorer = parity::Scorer::new(setup, tokens);
+            let mut scorer = Scorer::new(setup, tokens);
             for arm in schedule::live_arms(&self.results.records[index]) {
                 if setup.plan.arms[arm].gate.is_some() && self.results.records[index].logs[arm].chunks.len() == chunk {
                     self.step(index, arm, &format!("perplexity {}/{} of", chunk + 1, setup.quality_chunks.len()));
@@ -148,27 +138,69 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// Once for a comparison: rounds of two methods could not be pooled.
+    fn choose_method(&mut self, index: usize) -> Result<()> {
+        let record = &self.results.records[index];
+        if record.logs[0].timing.is_some() || schedule::due(record).is_empty() {
+            return Ok(());
+        }
+        self.stage.cap_memory(None)?;
+        let timing = method::choose(record, available_memory())?;
+        self.keep(index, 0, Ok(Event::Timing(timing)))?;
+        self.stage.note(report::timing_plan(&self.results.records[index]));
+        Ok(())
+    }
+
     fn time_rounds(&mut self, index: usize, setup: &Setup) -> Result<()> {
         let rules = &setup.plan.rules;
         let broken_round = schedule::round_in_progress(&self.results.records[index]);
-        while let Some(arm) = schedule::next(&self.results.records[index]) {
-            let round = self.results.records[index].logs[arm].passes.len();
+        loop {
+            let record = &self.results.records[index];
+            let due = schedule::due(record);
+            let Some(&first) = due.first() else { return Ok(()) };
+            let round = record.logs[first].passes.len();
             let name = match round.checked_sub(rules.warmup) {
+                Some(timed) if rules.until_answered => format!("round {}", timed + 1),
                 Some(timed) => format!("round {}/{}", timed + 1, rules.rounds),
                 None => "warm-up".into(),
             };
-            self.step(index, arm, &format!("{name}:"));
-            let outcome = self.stage.time(setup, arm).map(|mut pass| {
-                // Its partners ran before the interruption, on what may have been a very different machine.
-                pass.disturbed.extend((broken_round == Some(round)).then(|| "an interruption".into()));
-                Event::Pass(Box::new(self.results.records[index].logs[arm].abridge(pass)))
-            });
-            self.keep(index, arm, outcome)?;
+            self.step(index, first, &format!("{name}:"));
+            let outcomes = match record.method() {
+                Method::Turns => timing::in_turns(&mut self.stage, setup, &due, round)?,
+                Method::Passes => vec![timing::whole_pass(&mut self.stage, setup, first)],
+            };
+            for (arm, outcome) in due.into_iter().zip(outcomes) {
+                match outcome {
+                    Ok(mut pass) => {
+                        // Its partners ran before the interruption, on what may have been a very different machine.
+                        pass.disturbed.extend((broken_round == Some(round)).then(|| "an interruption".into()));
+                        self.keep_pass(index, arm, pass)?;
+                    }
+                    Err(stop) => self.keep(index, arm, Err(stop))?,
+                }
+            }
             if schedule::round_in_progress(&self.results.records[index]).is_none() {
                 self.stage.note(format!("{name}: {}", report::round_speeds(&self.results.records[index], round)));
             }
         }
-        Ok(())
+    }
+
+    /// A pass counts only if it computed the logits that were checked.
+    fn keep_pass(&mut self, index: usize, arm: usize, pass: Pass) -> Result<()> {
+        const OTHER_LOGITS: &str = "a timed pass did not compute the logits that were checked";
+        let record = &self.results.records[index];
+        let checked = record.checked_as(arm);
+        let Some(parity) = record.logs[checked].parity.as_ref().filter(|parity| pass.is_tied_to(parity) == Some(false))
+        else {
+            let event = Event::Pass(Box::new(record.logs[arm].abridge(pass)));
+            return self.keep(index, arm, Ok(event));
+        };
+        let mut parity = parity.clone();
+        parity.failures.push(OTHER_LOGITS.into());
+        self.stage.note(format!("parity of {}: failed: {OTHER_LOGITS}", record.title(checked)));
+        self.keep(index, checked, Ok(Event::Parity(Box::new(parity))))?;
+        // A baseline is timed even if it fails its gate, but this one cannot be.
+        if checked == 0 { self.keep(index, 0, Err(Failure::from(OTHER_LOGITS.to_owned()).into())) } else { Ok(()) }
     }
 
     fn write_timelines(&mut self, index: usize, setup: &Setup) -> Result<()> {
@@ -178,7 +210,11 @@ impl Run<'_> {
                 self.step(index, arm, "timeline of");
                 let name = format!("timeline-{}-{arm}-{}.json", setup.plan.index + 1, slug(&own.name));
                 let path = self.stage.options.out.join(name);
-                if let Err(stop) = parity::probe::timeline(&mut self.stage, setup, arm, &path) {
+                let path = std::path::absolute(&path).at(&path)?;
+                let prompt = setup.plan.workload.prompt_tokens;
+                let job = Runner::of(setup, arm).job(setup.timed_tokens(), prompt, Task::Timeline, path);
+                self.stage.set(setup, arm)?;
+                if let Err(stop) = self.stage.probe(setup, &job, setup.plan.rules.timeout_s) {
                     self.keep(index, arm, Err(stop))?;
                 }
             }
@@ -188,10 +224,7 @@ impl Run<'_> {
 
     fn step(&self, index: usize, arm: usize, what: &str) {
         let record = &self.results.records[index];
-        let rounds = record.plan.rules.warmup + record.plan.rules.rounds;
-        let passes: usize = record.logs.iter().map(|log| log.passes.len()).sum();
-        let within = passes as f64 / (rounds * record.logs.len()) as f64;
-        let done = (index as f64 + within) / self.results.records.len() as f64;
+        let done = (index as f64 + schedule::share_done(record)) / self.results.records.len() as f64;
         (self.stage.progress)(Progress::Step { what: format!("{what} {}", record.title(arm)), done });
     }
 
@@ -202,6 +235,7 @@ impl Run<'_> {
             Ok(event) => event,
             Err(Stop::Experiment(error)) => return Err(error),
             Err(Stop::Arm(failure)) => {
+                self.stage.rule_out_full_disk(&failure)?;
                 self.stage.note(format!("{} drops out: {}", record.title(arm), failure.message));
                 Event::Failure(failure)
             }

@@ -6,17 +6,19 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::setup::Setup;
-use crate::plan::{Phase, Program, Start};
+use crate::plan::{Arm, Phase, Program, Start};
 use crate::record::Bench;
 
-/// The processes of one timed pass.
-pub fn bench(setup: &Setup, index: usize, particle: &Path, tokens: &Path) -> Vec<Vec<String>> {
+/// The processes of one timed pass. `turns` is the socket on which it is to take turns.
+pub fn bench(setup: &Setup, index: usize, particle: &Path, tokens: &Path, turns: Option<&Path>) -> Vec<Vec<String>> {
     let (arm, workload) = (&setup.plan.arms[index], &setup.plan.workload);
     let (prompt, decode) = (workload.prompt_tokens, workload.decode_tokens);
     let Program::LlamaBench(own) = &arm.program else {
-        return vec![
-            Call { subcommand: "bench", tokens, prompt, decode, last: "--json".into() }.words(setup, index, particle),
-        ];
+        let mut flags = Vec::from_iter(turns.map(|socket| format!("--turns={}", socket.display())));
+        flags.extend(workload.is_greedy().then(|| "--greedy".into()));
+        flags.push("--json".into());
+        let call = Call { subcommand: "bench", tokens, prompt, decode, flags };
+        return vec![call.words(arm, &setup.models[index].path, particle)];
     };
     // Two runs, because one cannot time the prompt from an empty context and the decode steps after it.
     let tests = [(prompt, 0, 0), (0, decode, prompt)].into_iter().filter(|test| test.0 + test.1 > 0);
@@ -36,21 +38,22 @@ pub struct Call<'a> {
     pub tokens: &'a Path,
     pub prompt: usize,
     pub decode: usize,
-    pub last: String,
+    /// They follow the arm's settings.
+    pub flags: Vec<String>,
 }
 
 impl Call<'_> {
-    pub fn words(&self, setup: &Setup, index: usize, particle: &Path) -> Vec<String> {
-        let (arm, particle) = (&setup.plan.arms[index], particle.display().to_string());
+    pub fn words(&self, arm: &Arm, model: &Path, particle: &Path) -> Vec<String> {
+        let particle = particle.display().to_string();
         let values = [
-            ("model", setup.models[index].path.display().to_string()),
+            ("model", model.display().to_string()),
             ("tokens", self.tokens.display().to_string()),
             ("prompt-tokens", self.prompt.to_string()),
             ("decode-tokens", self.decode.to_string()),
         ];
         let mut args = vec![self.subcommand.to_owned()];
         args.extend(values.iter().flat_map(|(name, value)| [format!("--{name}"), value.clone()]));
-        args.extend(arm.flags().chain([self.last.clone()]));
+        args.extend(arm.flags().chain(self.flags.iter().cloned()));
         let fill = |word: &String| match word.as_str() {
             "{args}" => args.clone(),
             "{particle}" => vec![particle.clone()],

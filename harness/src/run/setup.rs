@@ -1,24 +1,29 @@
 //! Finds every model, program and token that a plan needs, so that bad input is refused before anything is run.
 
 use std::collections::HashMap;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use particle_engine::{Error, Model, Result, pack, read_text, source, tokens};
+use particle_engine::{Error, Model, Result, Tokenizer, pack, source, workload};
+use particle_kernels::{Device, registry};
 
-use super::{Options, Progress, program, simd};
-use crate::json::without_folders;
+use super::options::{Options, Progress};
+use super::watch::{MODEL, PROGRAM, Watched};
+use super::{program, simd};
 use crate::machine::{Host, balloon};
 use crate::plan::{Arm, Comparison, Plan, Program, Source};
 use crate::record::{Inputs, Record};
 use crate::redact::portable;
-use crate::{At, digest, workload};
+use crate::{At, digest};
 
-const MAX_TEXT_BYTES: u64 = 256 << 20;
 /// Larger files on a command line are data, and would take long to hash.
 const MAX_PROGRAM_BYTES: u64 = 512 << 20;
+/// Prompts after which each back end's attention has several splits, and its prefill several tiles.
+const CPU_DEPTH: usize = 300;
+const GPU_DEPTH: usize = 1100;
 
 /// A plan's comparisons, ready to run.
 pub struct Prepared {
@@ -35,13 +40,23 @@ pub struct Setup {
     /// Fewer than the plan's if the context has no room for them.
     pub greedy_tokens: usize,
     pub quality_chunks: Vec<Vec<u32>>,
+    /// The shortest of the arms' contexts.
+    pub context: usize,
+    /// The length of the prompt that parity is to reach.
+    pub depth: usize,
     /// The SHA-256 of this build.
     pub build: String,
     tokens_origin: String,
     warnings: Vec<String>,
+    watched: Vec<Rc<Watched>>,
 }
 
 impl Setup {
+    /// Fails if a program or a model is no longer what it was at the start.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.watched.iter().try_for_each(|watched| watched.check())
+    }
+
     pub fn timed_tokens(&self) -> &[u32] {
         &self.tokens[..self.plan.workload.prompt_tokens + self.plan.workload.decode_tokens]
     }
@@ -62,8 +77,7 @@ impl Prepared {
     /// `particle` is this build's executable.
     pub fn new(plan: &Plan, particle: &Path, progress: &dyn Fn(Progress)) -> Result<Self> {
         let started = Instant::now();
-        let (models, texts, files) = Default::default();
-        let mut finder = Finder { dir: &plan.dir, particle, progress, models, texts, files };
+        let mut finder = Finder { dir: &plan.dir, particle, progress, models: HashMap::new(), files: HashMap::new() };
         Ok(Self { setups: plan.comparisons.iter().map(|plan| finder.setup(plan)).collect::<Result<_>>()?, started })
     }
 
@@ -79,7 +93,7 @@ impl Prepared {
             host: host.clone(),
             warnings: setup.warnings.clone(),
             inputs: setup.models.iter().map(|model| model.inputs.clone()).collect(),
-            ..Record::new(without_folders(&setup.plan))
+            ..Record::new(setup.plan.public())
         };
         self.setups.iter().map(record).collect()
     }
@@ -91,8 +105,7 @@ struct Finder<'a> {
     particle: &'a Path,
     progress: &'a dyn Fn(Progress),
     models: HashMap<String, Rc<Opened>>,
-    texts: HashMap<(String, String), Rc<[u32]>>,
-    files: HashMap<PathBuf, String>,
+    files: HashMap<PathBuf, Rc<Watched>>,
 }
 
 struct Opened {
@@ -100,20 +113,52 @@ struct Opened {
     model: Arc<Model>,
     fingerprint: String,
     identity: String,
+    contents: Rc<Watched>,
+}
+
+impl Opened {
+    fn subject(&self, program_sha256: String) -> Subject {
+        let model = &self.model;
+        Subject {
+            path: self.path.clone(),
+            files: model.gguf.paths(),
+            identity: self.identity.clone(),
+            vocab: model.config.shape.vocabulary,
+            layers: model.config.shape.layers,
+            inputs: Inputs {
+                model_fingerprint: self.fingerprint.clone(),
+                model_digest: self.contents.digest.clone(),
+                model_bytes: model.gguf.files.iter().map(|file| file.size() as u64).sum(),
+                bytes_per_token: model.bytes_per_token(),
+                program_sha256,
+            },
+        }
+    }
+}
+
+fn may_use_gpu(arm: &Arm) -> bool {
+    let asked = arm.resolve().ok().and_then(|settings| settings.backend);
+    let candidates = asked.map_or_else(registry::devices, |device| vec![device]);
+    arm.gate.is_some() && candidates.iter().any(|&device| device != Device::Cpu)
 }
 
 impl Finder<'_> {
     fn setup(&mut self, plan: &Comparison) -> Result<Setup> {
         let (prompt, decode) = plan.checked_tokens();
         let needed = (prompt + decode).max(plan.workload.prompt_tokens + plan.workload.decode_tokens);
-        let (mut models, mut warnings, mut greedy_tokens) =
-            (Vec::<Subject>::new(), Vec::new(), plan.checks.greedy_tokens);
+        let build = self.watch(self.particle)?;
+        let mut watched = vec![build.clone()];
+        let mut models = Vec::<Subject>::new();
+        let mut warnings = Vec::new();
+        let mut shortest_context = usize::MAX;
         for arm in &plan.arms {
             let fault = |cause: String| Error::Invalid(format!("arm `{}`: {cause}", arm.name));
             let mut opened = self.open(&arm.model)?;
+            watched.push(opened.contents.clone());
             if arm.pack {
                 let path = pack::beside(&opened.model, &opened.path, &mut Progress::of_bytes(self.progress))?;
                 opened = self.open(&path.to_string_lossy())?;
+                watched.push(opened.contents.clone());
             }
             let limit = arm.settings.iter().find(|pair| pair.0 == "max-context").and_then(|pair| pair.1.parse().ok());
             let context = opened.model.config.context.min(limit.filter(|&limit| limit > 0).unwrap_or(usize::MAX));
@@ -123,10 +168,11 @@ impl Finder<'_> {
                     return Err(fault(format!("{what}'s {count} tokens exceed the context of {context}")));
                 }
             }
-            greedy_tokens = greedy_tokens.min(context - prompt - decode);
+            shortest_context = shortest_context.min(context);
             arm.machine_memory.map_or(Ok(()), balloon::check)?;
 
-            let subject = self.subject(arm, &opened, &mut warnings).map_err(|error| fault(error.to_string()))?;
+            let program = self.program(arm, &mut watched, &mut warnings).map_err(|error| fault(error.to_string()))?;
+            let subject = opened.subject(program);
             let vocab = models.first().unwrap_or(&subject).vocab;
             if subject.vocab != vocab {
                 let advice = "to time unrelated models, list them under [sweep]";
@@ -142,11 +188,14 @@ impl Finder<'_> {
             tokens,
             tokens_origin,
             quality_chunks: self.quality_chunks(plan)?,
-            build: self.hash(self.particle)?,
+            build: build.digest.clone(),
             plan: plan.clone(),
             models,
-            greedy_tokens,
+            greedy_tokens: plan.checks.greedy_tokens.min(shortest_context - prompt - decode),
+            context: shortest_context,
+            depth: plan.checks.depth.unwrap_or(if plan.arms.iter().any(may_use_gpu) { GPU_DEPTH } else { CPU_DEPTH }),
             warnings,
+            watched,
         })
     }
 
@@ -155,13 +204,17 @@ impl Finder<'_> {
             let path = source::resolve(spec, self.dir, &mut Progress::of_bytes(self.progress))?;
             let path = std::path::absolute(&path).at(&path)?;
             let model = Model::open(&path)?;
-            let (fingerprint, identity) = (model.fingerprint()?, model.identity()?);
-            self.models.insert(spec.into(), Rc::new(Opened { path, fingerprint, identity, model }));
+            (self.progress)(Progress::Step { what: format!("reading {}", portable(spec)), done: 0.0 });
+            let contents = Rc::new(Watched::new(&path, model.gguf.paths(), MODEL)?);
+            let opened =
+                Opened { path, fingerprint: model.fingerprint()?, identity: model.identity()?, contents, model };
+            self.models.insert(spec.into(), Rc::new(opened));
         }
         Ok(self.models[spec].clone())
     }
 
-    fn subject(&mut self, arm: &Arm, opened: &Opened, warnings: &mut Vec<String>) -> Result<Subject> {
+    /// The digest of an arm's program, with the files on its command line.
+    fn program(&mut self, arm: &Arm, watched: &mut Vec<Rc<Watched>>, warnings: &mut Vec<String>) -> Result<String> {
         let words = match &arm.program {
             Program::ThisBuild => &["{particle}".into()],
             Program::Binary(path) => std::slice::from_ref(path),
@@ -174,79 +227,58 @@ impl Finder<'_> {
                 _ if place > 0 => self.dir.join(word),
                 _ => program::locate(word, self.dir).ok_or_else(|| Error::Invalid(format!("no program `{word}`")))?,
             };
-            if path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_PROGRAM_BYTES) {
-                hashes.push(self.hash(&path)?);
+            if let Some(file) = path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_PROGRAM_BYTES) {
+                let contents = self.watch(&path)?;
+                // The second file is an interpreter's script. A later one may be a log that the program writes.
+                let is_code = hashes.len() < 2 || file.permissions().mode() & 0o111 != 0;
+                hashes.push(contents.digest.clone());
+                watched.extend(is_code.then_some(contents));
             }
             if place == 0 && matches!(arm.program, Program::LlamaBench(_)) && simd::lacks_avx2(&path) {
                 warnings.push(format!("{}: {}", arm.name, crate::report::NO_SIMD));
             }
         }
-        let (model, files) = (&opened.model, opened.model.gguf.paths());
-        let inputs = Inputs {
-            model_fingerprint: opened.fingerprint.clone(),
-            model_bytes: model.gguf.files.iter().map(|file| file.size() as u64).sum(),
-            bytes_per_token: model.bytes_per_token(),
-            program_sha256: if hashes.len() == 1 { hashes.remove(0) } else { digest(hashes.concat()) },
-        };
-        let (shape, identity) = (&model.config.shape, opened.identity.clone());
-        Ok(Subject {
-            path: opened.path.clone(),
-            files,
-            vocab: shape.vocabulary,
-            layers: shape.layers,
-            identity,
-            inputs,
-        })
+        Ok(if hashes.len() == 1 { hashes.remove(0) } else { digest(hashes.concat()) })
     }
 
-    fn hash(&mut self, path: &Path) -> Result<String> {
+    fn watch(&mut self, path: &Path) -> Result<Rc<Watched>> {
         if !self.files.contains_key(path) {
-            self.files.insert(path.into(), digest(std::fs::read(path).at(path)?));
+            self.files.insert(path.into(), Rc::new(Watched::new(path, vec![path.into()], PROGRAM)?));
         }
         Ok(self.files[path].clone())
     }
 
     /// The IDs and where they are from. The baseline's model spells the text for every arm.
     fn workload(&mut self, plan: &Comparison, needed: usize, warnings: &mut Vec<String>) -> Result<(Vec<u32>, String)> {
-        let spec = &plan.arms[0].model;
-        let model = self.open(spec)?.model.clone();
-        let (file, ids): (&str, Rc<[u32]>) = match &plan.workload.source {
-            Source::Model => return workload::default_tokens(&model, needed).map(|(ids, origin)| (ids, origin.into())),
-            Source::TokensFile(file) => (file, tokens::read(self.dir.join(file))?.into()),
-            Source::TextFile(file) => (file, self.encode_file(spec, file)?),
-            Source::Text(text) => {
-                let ids = workload::encode(&model, text)?;
-                if ids.len() < needed {
-                    warnings.push(format!("The workload repeats its text of {} tokens to fill {needed}.", ids.len()));
-                }
-                ("the experiment's text", ids.into_iter().cycle().take(needed).collect())
-            }
+        let source = match &plan.workload.source {
+            Source::Model => workload::Source::Model,
+            Source::TokensFile(file) => workload::Source::TokensFile(self.dir.join(file)),
+            Source::TextFile(file) => workload::Source::TextFile(self.dir.join(file)),
+            Source::Text(text) => workload::Source::Text(text.clone()),
         };
-        Ok((workload::first(&ids, needed, &model, Path::new(file))?, portable(file)))
+        let loaded = source.load(&self.open(&plan.arms[0].model)?.model, needed)?;
+        warnings.extend(loaded.warning);
+        let origin = match &plan.workload.source {
+            Source::Model => loaded.origin,
+            Source::TokensFile(file) | Source::TextFile(file) => portable(file),
+            Source::Text(_) => "the experiment's text".into(),
+        };
+        Ok((loaded.ids, origin))
     }
 
     /// The text in whole chunks, cut as `llama-perplexity` cuts it.
     fn quality_chunks(&mut self, plan: &Comparison) -> Result<Vec<Vec<u32>>> {
         let (quality, spec) = (&plan.quality, &plan.arms[0].model);
         let Some(file) = &quality.text_file else { return Ok(Vec::new()) };
-        let ids = self.encode_file(spec, file)?;
+        let tokenizer = Tokenizer::for_model(&self.open(spec)?.model.gguf, None)?;
+        let ids = tokenizer.encode_file(&self.dir.join(file), quality.context.saturating_mul(quality.chunks))?;
         if ids.len() < quality.context {
             let cause = format!("it holds {} tokens, and one chunk needs {}", ids.len(), quality.context);
             return Err(Error::file(self.dir.join(file), cause));
         }
         // A model that opens every text with a marker gets it in place of each chunk's first token.
-        let opening = workload::encode(&self.open(spec)?.model, "")?;
+        let opening = tokenizer.encode("")?;
         let chunks = ids.chunks_exact(quality.context).take(quality.chunks);
         Ok(chunks.map(|chunk| [&opening, &chunk[opening.len()..]].concat()).collect())
-    }
-
-    fn encode_file(&mut self, spec: &str, file: &str) -> Result<Rc<[u32]>> {
-        let key = (spec.to_owned(), file.to_owned());
-        if !self.texts.contains_key(&key) {
-            let text = read_text(self.dir.join(file), MAX_TEXT_BYTES)?.replace("\r\n", "\n");
-            let ids = workload::encode(&self.open(spec)?.model, &text)?;
-            self.texts.insert(key.clone(), ids.into());
-        }
-        Ok(self.texts[&key].clone())
     }
 }

@@ -1,21 +1,26 @@
-//! Puts the machine into the state that an arm asks for, and runs the arm's processes on it, one at a time.
+//! Puts the machine into the state that an arm asks for, and runs the arm's processes on it.
 
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use particle_engine::{Error, Result};
 
-use super::child::{self, Output};
+use super::child::{Child, Output};
+use super::options::{Options, Progress};
 use super::setup::Setup;
-use super::{Options, Progress, program, tiers};
-use crate::At;
+use super::{program, tiers};
 use crate::machine::balloon::Balloon;
-use crate::machine::{Counters, available_memory, page_cache};
+use crate::machine::{available_memory, page_cache};
+use crate::parity::probe::Job;
 use crate::plan::Start;
-use crate::record::{Failure, Pass, Usage};
+use crate::record::Failure;
+use crate::{At, to_json};
 
-const MAX_WARNINGS: usize = 4;
+/// A disk without room for this much is full.
+const ROOM_BYTES: usize = 1 << 20;
 
 /// What an error puts an end to.
 pub enum Stop {
@@ -28,6 +33,12 @@ pub type Attempt<T> = std::result::Result<T, Stop>;
 impl From<Error> for Stop {
     fn from(error: Error) -> Self {
         Self::Experiment(error)
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Arm(failure)
     }
 }
 
@@ -76,27 +87,9 @@ impl<'a> Stage<'a> {
         Ok(fits)
     }
 
-    /// One timed pass.
-    pub fn time(&mut self, setup: &Setup, index: usize) -> Attempt<Pass> {
-        let (tokens, fits) = (self.token_file(setup.timed_tokens())?, self.set(setup, index)?);
-        let (available_bytes, cached_share) = (available_memory(), page_cache::share(&setup.models[index].files)?);
-
-        let before = Counters::read();
-        let (mut usage, mut printed, mut warnings) = (Usage::default(), Vec::new(), Vec::new());
-        for words in program::bench(setup, index, &self.options.particle, &tokens) {
-            let output = self.launch(&words, setup.plan.rules.timeout_s)?;
-            usage = usage.then(output.usage);
-            let warned = output.stderr.lines().filter_map(|line| line.strip_prefix("warning: "));
-            warnings.extend(warned.take(MAX_WARNINGS).map(|warning| format!("{warning:.300}")));
-            printed.push(output.stdout);
-        }
-        let load = Counters::read().since(&before, &usage);
-        let mut disturbed = load.disturbances(usage.wall_s, before.cores, fits);
-        if self.balloon.take_if(Balloon::has_burst).is_some() {
-            disturbed.push("a memory cap that gave way".into());
-        }
-        let bench = program::parse(&setup.plan.arms[index].program, &printed, setup.plan.judged())?;
-        Ok(Pass { bench, usage, load, cached_share, available_bytes, disturbed, warnings, as_before: Vec::new() })
+    /// Whether the helper behind a memory cap has been killed since the last call.
+    pub fn cap_gave_way(&mut self) -> bool {
+        self.balloon.take_if(Balloon::has_burst).is_some()
     }
 
     pub fn cap_memory(&mut self, cap: Option<u64>) -> Result<()> {
@@ -114,17 +107,58 @@ impl<'a> Stage<'a> {
         Ok(path)
     }
 
-    pub fn launch(&mut self, words: &[String], timeout_s: f64) -> Attempt<Output> {
+    pub fn empty_folder(&self, name: &str) -> Result<PathBuf> {
+        let dir = self.scratch.join(name);
+        std::fs::remove_dir_all(&dir).ok();
+        std::fs::create_dir(&dir).at(&dir).map(|()| dir)
+    }
+
+    pub fn start(&self, words: &[String]) -> std::result::Result<Child, Failure> {
         let mut command = Command::new(program::locate(&words[0], self.working_dir).unwrap_or((&words[0]).into()));
         command.args(&words[1..]).current_dir(self.working_dir);
-        let started = std::time::Instant::now();
-        let outcome = child::run(command, timeout_s, &self.options.cancel);
+        Child::start(command, &self.scratch)
+    }
+
+    /// Runs an arm's process to its end.
+    pub fn launch(&mut self, setup: &Setup, words: &[String]) -> Attempt<Output> {
+        self.launch_within(setup, words, setup.plan.rules.timeout_s)
+    }
+
+    /// Has this build do a job.
+    pub fn probe(&mut self, setup: &Setup, job: &Job, timeout_s: f64) -> Attempt<()> {
+        let path = self.scratch.join("job.json");
+        crate::write(&path, to_json(job).to_string())?;
+        let words = [self.options.particle.display().to_string(), "probe".into(), path.display().to_string()];
+        self.launch_within(setup, &words, timeout_s).map(drop)
+    }
+
+    fn launch_within(&mut self, setup: &Setup, words: &[String], timeout_s: f64) -> Attempt<Output> {
+        Ok(self.with_children(setup, |stage| stage.start(words)?.finish(timeout_s, &stage.options.cancel))??)
+    }
+
+    /// What `run` found out counts only if no program or model has changed meanwhile.
+    pub fn with_children<T>(&mut self, setup: &Setup, run: impl FnOnce(&Self) -> T) -> Result<T> {
+        setup.check_unchanged()?;
+        let started = Instant::now();
+        let outcome = run(self);
         self.in_arms_s += started.elapsed().as_secs_f64();
-        match outcome {
-            // A scheduler that signals the whole job ends the child too, through no fault of the arm.
-            _ if self.options.cancel.load(Ordering::Relaxed) => Err(Error::Cancelled.into()),
-            outcome => outcome.map_err(Stop::Arm),
+        // A scheduler that signals the whole job ends the children too, through no fault of the arms.
+        if self.options.cancel.load(Ordering::Relaxed) {
+            return Err(Error::Cancelled);
         }
+        setup.check_unchanged().map(|()| outcome)
+    }
+
+    /// Fails if a full disk may be behind an arm's failure, which must then not be held against the arm.
+    pub fn rule_out_full_disk(&self, failure: &Failure) -> Result<()> {
+        let written = tempfile::tempfile_in(&self.scratch).and_then(|mut file| file.write_all(&vec![1; ROOM_BYTES]));
+        let is_full =
+            written.is_err_and(|cause| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded));
+        let says_so = ["No space left on device", "quota exceeded"].iter().any(|words| failure.message.contains(words));
+        if is_full || says_so {
+            return Err(Error::Invalid(format!("a disk is full; make room and --resume. An arm {}", failure.message)));
+        }
+        Ok(())
     }
 }
 

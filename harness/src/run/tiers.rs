@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use particle_engine::tier::{self, Policy};
 use particle_engine::{Model, Result, Settings};
 
-use super::Progress;
+use super::options::Progress;
 use super::setup::Setup;
 use crate::digest;
 

@@ -61,10 +61,10 @@ impl Cpu {
                 Error(format!("`isa = {name}` does not run on this CPU, whose best is {}", Isa::best().name()))
             })?,
         };
-        let projection = find(PROJECTIONS, "projection", choice.projection)?;
-        let ffn = find(PROJECTIONS, "ffn-vector", choice.ffn)?;
-        let attention = find(ATTENTIONS, "attention", choice.attention)?;
-        let routing = find(ROUTINGS, "routing", choice.routing)?;
+        let projection = find(PROJECTIONS.all(), "projection", choice.projection)?;
+        let ffn = find(PROJECTIONS.all(), "ffn-vector", choice.ffn)?;
+        let attention = find(ATTENTIONS.all(), "attention", choice.attention)?;
+        let routing = find(ROUTINGS.all(), "routing", choice.routing)?;
         let rows = |width: usize| Floats::new(capacity.batch * width);
         let cache = |_| KvCache::new(choice.kv_type, shape.kv_heads, shape.head_size, capacity.context);
         let top_k = shape.mixture.top_k;

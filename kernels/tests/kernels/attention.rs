@@ -46,7 +46,7 @@ proptest! {
             exact(query, scale, &seen.collect::<Vec<_>>())
         }).collect();
 
-        for variant in ATTENTIONS {
+        for variant in ATTENTIONS.all() {
             let mut together = vec![f32::NAN; values.len()];
             let queries = Queries { values: &values, stride, tokens, heads, position, scale };
             (variant.run)(&mut one, Isa::SCALAR, &queries, &cache, &mut together);

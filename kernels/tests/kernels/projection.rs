@@ -1,6 +1,6 @@
 use particle_kernels::projection::{Inputs, MAX_TOKENS, Project};
 use particle_kernels::registry::PROJECTIONS;
-use particle_kernels::{Activations, Format, Isa, Matrix};
+use particle_kernels::{Activations, Format, Isa, Matrix, plain};
 use proptest::prelude::*;
 
 use crate::{bits, blocks, random_floats};
@@ -44,6 +44,20 @@ proptest! {
     #![proptest_config(crate::cases(12))]
 
     #[test]
+    fn the_plain_product_agrees_with_f64(seed: u64, (rows, columns) in (1..70usize, 1..300usize), tokens in 1..10usize) {
+        for &format in Format::ALL {
+            let columns = columns.next_multiple_of(format.block_len());
+            let matrix = Matrix::random(format, rows, columns, seed, 1.0).unwrap();
+            let values = random_floats(tokens * columns, !seed, 1.0);
+            let products = plain::multiply(matrix.weights(0..rows), &Vec::from_iter(values.chunks(columns))).concat();
+            prop_assert_eq!(products.len(), tokens * rows);
+            for (product, (expected, slack)) in products.into_iter().zip(exact(Activations::F32, &matrix, &values)) {
+                prop_assert!((f64::from(product) - expected).abs() <= slack, "{format}");
+            }
+        }
+    }
+
+    #[test]
     fn every_variant_agrees_with_f64_and_exact_ones_with_the_reference(
         seed: u64,
         (rows, columns) in (1..70usize, 1..700usize),
@@ -55,8 +69,8 @@ proptest! {
             let matrix = Matrix::random(format, rows, columns, seed, 10f32.powi(weight_power)).unwrap();
             let values = random_floats(tokens * columns, !seed, 10f32.powi(input_power));
             let expected = exact(activations, &matrix, &values);
-            let reference = product(PROJECTIONS[0].run, Isa::SCALAR, activations, &matrix, &values);
-            let fast = PROJECTIONS[1..].iter().flat_map(|variant| Isa::available().into_iter().map(move |isa| (variant, isa)));
+            let reference = product(PROJECTIONS.all()[0].run, Isa::SCALAR, activations, &matrix, &values);
+            let fast = PROJECTIONS.all()[1..].iter().flat_map(|variant| Isa::available().into_iter().map(move |isa| (variant, isa)));
             for (variant, isa) in fast {
                 let actual = product(variant.run, isa, activations, &matrix, &values);
                 let case = format!("{} on {}, {format} by {activations}", variant.name, isa.name());
@@ -72,7 +86,7 @@ proptest! {
 /// Runs every variant on a matrix, with one token and with several.
 fn each_product(matrix: &Matrix, activations: Activations, token: &[f32], check: impl Fn(&[f32])) {
     for (variant, isa) in
-        PROJECTIONS.iter().flat_map(|variant| Isa::available().into_iter().map(move |isa| (variant, isa)))
+        PROJECTIONS.all().iter().flat_map(|variant| Isa::available().into_iter().map(move |isa| (variant, isa)))
     {
         [1, 5]
             .into_iter()

@@ -15,12 +15,12 @@ fn inputs(head: &Matrix, activations: Activations, values: &[f32]) -> Inputs {
 }
 
 fn step<'a>(isa: Isa, head: &'a Matrix, inputs: &'a Inputs) -> Step<'a> {
-    Step { isa, project: PROJECTIONS[1].run, head, inputs, scale: SCALE }
+    Step { isa, project: PROJECTIONS.all()[1].run, head, inputs, scale: SCALE }
 }
 
 fn reference(head: &Matrix, inputs: &Inputs) -> Vec<f32> {
     let mut logits = vec![0.0; head.rows];
-    (PROJECTIONS[0].run)(Isa::SCALAR, head.weights(0..head.rows), inputs, &mut logits);
+    (PROJECTIONS.all()[0].run)(Isa::SCALAR, head.weights(0..head.rows), inputs, &mut logits);
     logits.iter().map(|logit| logit * SCALE).collect()
 }
 

@@ -13,7 +13,7 @@ proptest! {
         let mut expected: Vec<_> = (0..keys.len() as u32).collect();
         expected.sort_by_key(|&index| -keys[index as usize]);
         expected.truncate(count);
-        for variant in ROUTINGS {
+        for variant in ROUTINGS.all() {
             let mut best = vec![u32::MAX; expected.len()];
             (variant.run)(&keys.iter().map(|&key| f32::from(key)).collect::<Vec<_>>(), &mut best);
             prop_assert_eq!(&best, &expected, "{}", variant.name);
@@ -22,7 +22,7 @@ proptest! {
 
     #[test]
     fn keys_that_are_not_numbers_still_give_distinct_experts(keys in prop::collection::vec(prop::num::f32::ANY, 6..20)) {
-        for variant in ROUTINGS {
+        for variant in ROUTINGS.all() {
             let mut best = [u32::MAX; 6];
             (variant.run)(&keys, &mut best);
             best.sort_unstable();
@@ -38,7 +38,7 @@ proptest! {
         let powers: Vec<_> = logits.iter().map(|&logit| f64::from(logit).exp()).collect();
         let scores: Vec<_> = powers.iter().map(|power| power / if sigmoid { 1.0 + power } else { powers.iter().sum() }).collect();
         let key = |expert: usize| scores[expert] + f64::from(bias[expert]);
-        for (variant, isa) in ROUTINGS.iter().zip(Isa::available().into_iter().cycle()) {
+        for (variant, isa) in ROUTINGS.all().iter().zip(Isa::available().into_iter().cycle()) {
             let mut routes = Routes::default();
             routes.scores.clone_from(&logits);
             routes.choose(isa, &mixture, Some(&bias), variant.run);

@@ -28,7 +28,7 @@ fn an_experiment_leaves_everything_needed_to_read_and_repeat_it() {
     assert!(comparison["host"]["memory_gb_per_s"].as_f64() > Some(0.0));
 
     assert_eq!(lab.read("out/rounds.csv").lines().count(), 1 + 3 * 2);
-    assert_eq!(lab.read("out/parity.csv").lines().count(), 1 + 13 * 5);
+    assert_eq!(lab.read("out/parity.csv").lines().count(), 1 + 13 * 5 + 2 * 5, "with the deep run's rows");
     for plot in [
         "speed-decode",
         "speedup-decode",

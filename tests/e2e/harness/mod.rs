@@ -1,11 +1,14 @@
 //! `experiment`, `compare`, `report`, `doctor` and `cache-sim`, through the binary.
 
+mod builds;
+mod changes;
 mod experiment;
 mod machine;
 mod parity;
 mod peers;
 mod quality;
 mod report;
+mod timing;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Lab, PARTICLE};
 
 /// Writes `name`, a copy of the tiny model in which `damage` has changed one tensor's bytes.
-fn plant(lab: &Lab, name: &str, tensor: &str, damage: impl FnOnce(&mut [u8])) {
+pub fn plant(lab: &Lab, name: &str, tensor: &str, damage: impl FnOnce(&mut [u8])) {
     lab.run(&format!("synth tiny --out {name}")).expect(0);
     let place: Range<usize> = {
         let gguf = Gguf::open(lab.path(name)).unwrap();
@@ -19,13 +19,13 @@ fn plant(lab: &Lab, name: &str, tensor: &str, damage: impl FnOnce(&mut [u8])) {
     lab.write(name, bytes);
 }
 
-fn swap_halves(bytes: &mut [u8]) {
+pub fn swap_halves(bytes: &mut [u8]) {
     bytes.rotate_left(bytes.len() / 2);
 }
 
 /// The layer and operation that are blamed.
 #[track_caller]
-fn blamed(candidate: &Value) -> (Option<u64>, &str) {
+pub fn blamed(candidate: &Value) -> (Option<u64>, &str) {
     assert!(
         candidate["verdict"] == "failed-parity" && candidate["parity"]["passed"] == false,
         "{}",
@@ -49,9 +49,12 @@ fn one_bit_in_one_logit_fails_the_exact_gate() {
     let candidates = lab.candidates(arms, 1);
     let parity = &candidates[0]["parity"];
     assert_eq!(blamed(&candidates[0]), (None, "logits"));
-    assert!(parity["baseline"]["mismatched_bits"] == 1 && parity["baseline"]["max_ulps"] == 1);
+    // Once in the reference's run, and once in the deep one.
+    assert!(parity["baseline"]["mismatched_bits"] == 2 && parity["baseline"]["max_ulps"] == 1);
     assert_eq!(parity["divergence"]["position"], 5 + 2);
-    assert!(candidates[1]["parity"]["passed"] == true && candidates[1]["decode"]["ratio"].is_f64());
+    // It is within any rounding, but what `bench` computes is then not what was checked.
+    let parity = &candidates[1]["parity"];
+    assert!(parity["local"]["faulty_operations"] == 0 && parity["failures"].to_string().contains("a timed pass"));
 }
 
 #[test]
@@ -113,7 +116,7 @@ fn pinned_routing_separates_router_flips_from_kernel_error() {
     assert_eq!(blamed(&candidate), (Some(1), "router"));
     assert!(
         flips["flips"].as_u64() > Some(0)
-            && flips["decisions"] == 3 * 18
+            && flips["decisions"] == 3 * 18 - 5
             && flips["largest_margin"].as_f64() > Some(0.0)
     );
     assert_eq!(pinned["mismatched_bits"], 0);
@@ -144,4 +147,26 @@ fn wrong_picks_are_not_excused_as_near_ties() {
     let share = |index: usize| candidates[index]["parity"]["pinned_flips"]["margin_share"].as_f64().unwrap();
     assert!(share(0) < 0.03 && share(1) > 0.1, "{} and {}", share(0), share(1));
     assert_eq!(blamed(&candidates[1]), (Some(1), "router"));
+}
+
+#[test]
+fn parity_goes_deep_enough_for_attention_to_split() {
+    let lab = Lab::new();
+    let arms =
+        "[baseline]\nbackend = 'cpu'\nattention = 'online'\n[[candidate]]\nattention = 'split'\nparity = 'exact'";
+    let candidate = lab.candidates(arms, 1)[0].take();
+    assert_eq!(blamed(&candidate), (Some(0), "attention"));
+    assert!(candidate["parity"]["divergence"]["position"].as_u64() >= Some(256));
+}
+
+#[test]
+fn logits_that_are_not_finite_are_an_error_that_names_its_cause() {
+    let lab = Lab::new();
+    plant(&lab, "nan.gguf", "blk.1.ffn_norm.weight", |norm| norm[..4].copy_from_slice(&f32::NAN.to_le_bytes()));
+    plant(&lab, "large.gguf", "blk.2.attn_k_norm.weight", |norm| norm[..4].copy_from_slice(&1e7f32.to_le_bytes()));
+    for command in ["logits --out rows", "bench", "run --raw --prompt hello --max-new 2"] {
+        lab.run(&format!("{command} --model nan.gguf")).refused("it starts in layer 1, ffn-norm");
+        lab.run(&format!("{command} --model large.gguf")).refused("layer 2 overflow the F16 KV cache");
+        lab.run(&format!("{command} --model large.gguf --kv-type f32")).expect(0);
+    }
 }

@@ -37,12 +37,51 @@ fn shards_merge_into_the_whole_sweep() {
 #[test]
 fn names_stay_text_in_every_format() {
     let lab = Lab::new();
-    let name = "=1+1 <b>|*&\u{1b}";
-    let arms = format!("[baseline]\n{0}\n[[candidate]]\nname = \"=1+1 <b>|*&\\u001b\"\n{0}", claiming(10.0));
+    let name = "=1+1 <b>|*&\u{1b}\u{ffff}";
+    let arms = format!("[baseline]\n{0}\n[[candidate]]\nname = \"=1+1 <b>|*&\\u001b\\uffff\"\n{0}", claiming(10.0));
     assert_eq!(lab.candidates(&arms, 0)[0]["name"], name);
     for file in ["report.html", "speedup-decode.svg", "rounds.svg"].map(|file| lab.read(&format!("out/{file}"))) {
-        assert!(file.contains("&lt;b&gt;|*&amp;") && !file.contains("<b>") && !file.contains('\u{1b}'));
+        assert!(file.contains("&lt;b&gt;|*&amp;") && !file.contains("<b>") && !file.contains(['\u{1b}', '\u{ffff}']));
     }
     assert!(lab.read("out/report.md").contains(r"| =1+1 \<b\>\|\*\&"));
     assert!(lab.read("out/rounds.csv").contains(",'=1+1"));
+}
+
+#[test]
+fn the_regression_gate_needs_all_shards_of_one_model() {
+    let lab = Lab::new();
+    lab.run("synth tiny --out m.gguf").expect(0);
+    lab.plan(
+        "rounds = 2",
+        &format!("[sweep]\nprompt-tokens = [2, 4]\n[baseline]\n{0}\n[[candidate]]\n{0}", claiming(9.0)),
+    );
+    let shard =
+        |line: &str| lab.run(&format!("experiment test.toml --model m.gguf --fail-on-regression 5 {line}")).expect(0);
+    shard("--shard 1/2 --out one");
+    shard("--shard 2/2 --out two");
+    std::fs::remove_file(lab.path("m.gguf")).unwrap();
+    lab.run("synth tiny --seed 2 --out m.gguf").expect(0);
+    shard("--shard 2/2 --out other");
+    lab.run("report one two --fail-on-regression 5").expect(0);
+    lab.run("report one --fail-on-regression 5").refused("Only 1 of the sweep's 2");
+    lab.run("report one other --fail-on-regression 5").refused("different models");
+}
+
+#[test]
+fn every_shipped_result_and_one_of_version_1_can_be_drawn_again() {
+    let lab = Lab::new();
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    let shipped = root.join("results").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for dir in shipped.chain([root.join("tests/fixtures/result-v1")]).filter(|dir| dir.join("journal.jsonl").exists()) {
+        let output = lab.command("report --out out --overwrite").arg(&dir).output().unwrap();
+        assert!(output.status.code() < Some(2), "{}", String::from_utf8_lossy(&output.stderr));
+        let stored: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(dir.join("result.json")).unwrap()).unwrap();
+        let drawn = lab.result("out");
+        for (index, candidate) in stored["candidates"].as_array().unwrap().iter().enumerate() {
+            for field in ["/name", "/decode/ratio", "/prefill/ratio", "/parity/passed", "/parity/reference/mean_kl"] {
+                assert_eq!(drawn["candidates"][index].pointer(field), candidate.pointer(field), "{}", dir.display());
+            }
+        }
+    }
 }

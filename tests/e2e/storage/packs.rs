@@ -39,7 +39,7 @@ fn a_pack_runs_with_its_gguf_gone_and_gives_the_same_logits() {
     for options in ["", "--expert-cache-slots 6", "--expert-cache-slots 9 --io mmap --prefill-chunk 5"] {
         assert!(shed.logits(&format!("--model m.particle {options}")).0 == expected, "{options}");
     }
-    shed.refuses("logits --model m.particle --out m.particle/manifest.json", "is the model itself");
+    shed.refuses("logits --model m.particle --out m.particle/manifest.json", "the model");
 }
 
 #[test]

@@ -6,31 +6,37 @@ use std::time::SystemTime;
 
 use particle_engine::{Error, Result, cache_dir};
 
-use super::probe::{self, Job, TOKENS, Task, Watch};
-use crate::run::setup::Setup;
-use crate::run::stage::{Stage, Stop};
-use crate::{At, digest, read_json};
+use super::setup::Setup;
+use super::stage::{Stage, Stop};
+use super::trial::{Run, Trial};
+use crate::parity::probe::{Job, LOGITS, RECORDING, TOKENS, Task};
+use crate::{At, checksum, digest, read_json};
 
 /// Beyond this, the entries that were used longest ago are deleted.
 const CACHE_BYTES: u64 = 4 << 30;
+const CHECKSUMS: &str = "checksums";
 
 pub struct Reference {
-    pub dir: PathBuf,
-    /// The checked tokens, then the reference's greedy continuation of them.
-    pub tokens: Vec<u32>,
+    /// Its tokens are the checked ones, then the reference's greedy continuation of them.
+    pub trial: Trial,
     pub was_cached: bool,
+    checksums: String,
 }
 
 impl Reference {
     pub fn get(stage: &mut Stage, setup: &Setup) -> Result<Self> {
-        let ((prompt, decode), model) = (setup.plan.checked_tokens(), &setup.models[0]);
-        let (tokens, greedy) = (&setup.tokens[..prompt + decode], setup.greedy_tokens);
-        let key = (&model.identity, &setup.build, tokens, prompt, greedy);
+        let (prompt, decode) = setup.plan.checked_tokens();
+        let model = &setup.models[0];
+        let tokens = &setup.tokens[..prompt + decode];
+        let greedy = setup.greedy_tokens;
+        let key = digest(format!("{:?}", (&model.inputs.model_digest, &setup.build, tokens, prompt, greedy)));
         let root = cache_dir()?.join("reference");
         let root = std::path::absolute(&root).at(&root)?;
-        let dir = root.join(&digest(format!("{key:?}"))[..32]);
+        let dir = root.join(&key[..32]);
 
-        let was_cached = probe::has_rows(&dir, model.vocab, decode + greedy + 1) && dir.join(TOKENS).exists();
+        // The key is part of what is stored, so that another entry's files cannot pass for this one's.
+        let stored = std::fs::read_to_string(dir.join(CHECKSUMS)).ok();
+        let was_cached = checksums(&dir).is_ok_and(|found| stored == Some(format!("{key} {found}")));
         if was_cached {
             File::open(&dir).and_then(|dir| dir.set_modified(SystemTime::now())).ok();
         } else {
@@ -43,19 +49,33 @@ impl Reference {
                 settings: vec![("reference".into(), "true".into())],
                 tokens: tokens.to_vec(),
                 prompt,
-                task: Task::Steps { greedy, watch: Watch::Operations, pin: None },
+                task: Task::Logits { greedy },
                 out: fresh.path().into(),
             };
             stage.cap_memory(None)?;
-            job.launch(stage, f64::INFINITY).map_err(|stop| match stop {
+            stage.probe(setup, &job, f64::INFINITY).map_err(|stop| match stop {
                 Stop::Arm(failure) => Error::Invalid(format!("the scalar reference {}", failure.message)),
                 Stop::Experiment(error) => error,
             })?;
+            crate::write(&fresh.path().join(CHECKSUMS), format!("{key} {}", checksums(fresh.path())?))?;
             // This fails only if another experiment has just stored the same entry.
             std::fs::rename(&fresh, &dir).ok();
         }
-        Ok(Self { tokens: read_json(&dir.join(TOKENS))?, dir, was_cached })
+        let run = Run { tokens: read_json(&dir.join(TOKENS))?, prompt, recorded: Some(0) };
+        Ok(Self { checksums: checksums(&dir)?, trial: Trial::new(run, dir, model.vocab), was_cached })
     }
+
+    pub fn check_unchanged(&self) -> Result<()> {
+        if checksums(&self.trial.dir)? != self.checksums {
+            return Err(Error::file(&self.trial.dir, "the cached reference changed while it was in use"));
+        }
+        Ok(())
+    }
+}
+
+fn checksums(dir: &Path) -> Result<String> {
+    let of = |path: PathBuf| File::open(&path).and_then(checksum).at(&path);
+    [LOGITS, RECORDING, TOKENS].into_iter().map(|name| of(dir.join(name))).collect()
 }
 
 fn trim(root: &Path) {
