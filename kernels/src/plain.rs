@@ -1,31 +1,30 @@
 //! A matrix product that shares no arithmetic with any variant, for checking them on a real model's weights.
 //!
-//! Rows are decoded by the scalar reference, and the sums are plain loops that the compiler vectorizes.
+//! Rows are decoded by the scalar reference. Each sum runs along its row, where the variants' run across rows.
 
 use crate::Isa;
 use crate::projection::Weights;
-use crate::simd::with_simd;
+use crate::simd::{Simd, each, with_simd};
 
-/// Running sums in one dot product.
-const LANES: usize = 16;
-/// Rows, and inputs, that are multiplied together.
-const BLOCK: usize = 4;
+/// Rows and inputs that are multiplied together. Their sums fit in sixteen registers.
+const ROWS: usize = 4;
+const INPUTS: usize = 2;
 /// Rows that are decoded at a time. They stay in the second-level cache while all inputs pass.
-const PANEL: usize = 8 * BLOCK;
+const PANEL: usize = 4 * ROWS;
 
 /// For each of `inputs`, its product with every row of `weights`.
 pub fn multiply(weights: Weights, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
     let columns = weights.columns;
-    let mut products = vec![Vec::with_capacity(weights.rows()); inputs.len()];
+    let mut products = Vec::from_iter(inputs.iter().map(|_| Vec::with_capacity(weights.rows())));
     let mut panel = vec![0.0; PANEL.min(weights.rows()) * columns];
     for bytes in weights.bytes.chunks(PANEL * weights.row_bytes()) {
         for (bytes, row) in bytes.chunks(weights.row_bytes()).zip(panel.chunks_mut(columns)) {
             weights.format.decode(bytes, row);
         }
         let rows = Vec::from_iter(panel.chunks(columns).take(bytes.len() / weights.row_bytes()));
-        with_simd!(Isa::best(), _ => for (inputs, products) in inputs.chunks(BLOCK).zip(products.chunks_mut(BLOCK)) {
-            for rows in rows.chunks(BLOCK) {
-                for (products, sums) in products.iter_mut().zip(dots(filled(inputs), filled(rows), columns)) {
+        with_simd!(Isa::best(), s => for rows in rows.chunks(ROWS) {
+            for (inputs, products) in inputs.chunks(INPUTS).zip(products.chunks_mut(INPUTS)) {
+                for (products, sums) in products.iter_mut().zip(dots(s, inputs, rows, columns)) {
                     products.extend_from_slice(&sums[..rows.len()]);
                 }
             }
@@ -34,33 +33,23 @@ pub fn multiply(weights: Weights, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
     products
 }
 
-/// A short block repeats its last row.
+/// Indexed `[input][row]`. A short block repeats its last row or input.
 #[inline(always)]
-fn filled<'a>(rows: &[&'a [f32]]) -> [&'a [f32]; BLOCK] {
-    std::array::from_fn(|index| rows[index.min(rows.len() - 1)])
-}
-
-/// Indexed `[input][row]`.
-#[inline(always)]
-fn dots(inputs: [&[f32]; BLOCK], rows: [&[f32]; BLOCK], columns: usize) -> [[f32; BLOCK]; BLOCK] {
-    let runs = columns / LANES;
-    let input_runs = inputs.map(|input| &input.as_chunks::<LANES>().0[..runs]);
-    let row_runs = rows.map(|row| &row.as_chunks::<LANES>().0[..runs]);
-    let mut lanes = [[[0.0f32; LANES]; BLOCK]; BLOCK];
-    for run in 0..runs {
-        for input in 0..BLOCK {
-            for row in 0..BLOCK {
-                let (x, w, sums) = (&input_runs[input][run], &row_runs[row][run], &mut lanes[input][row]);
-                for lane in 0..LANES {
-                    sums[lane] = x[lane].mul_add(w[lane], sums[lane]);
-                }
-            }
-        }
+fn dots<S: Simd>(s: S, inputs: &[&[f32]], rows: &[&[f32]], columns: usize) -> [[f32; ROWS]; INPUTS] {
+    let inputs: [_; INPUTS] = each!(input => &inputs[input.min(inputs.len() - 1)][..columns]);
+    let rows: [_; ROWS] = each!(row => &rows[row.min(rows.len() - 1)][..columns]);
+    let mut sums = [[s.float(0.0); ROWS]; INPUTS];
+    let mut column = 0;
+    while column + S::LANES <= columns {
+        let x: [_; INPUTS] = each!(input => s.load(&inputs[input][column..column + S::LANES]));
+        let w: [_; ROWS] = each!(row => s.load(&rows[row][column..column + S::LANES]));
+        sums = each!(input => each!(row => s.mul_add(x[input], w[row], sums[input][row])));
+        column += S::LANES;
     }
-    std::array::from_fn(|input| {
-        std::array::from_fn(|row| {
-            let rest = (runs * LANES..columns).map(|column| inputs[input][column] * rows[row][column]);
-            lanes[input][row].into_iter().chain(rest).sum()
-        })
-    })
+    each!(input => each!(row => {
+        let mut lanes = [0.0; 16];
+        s.store(sums[input][row], &mut lanes);
+        let rest = (column..columns).map(|column| inputs[input][column] * rows[row][column]);
+        lanes[..S::LANES].iter().copied().chain(rest).sum()
+    }))
 }

@@ -12,7 +12,7 @@ pub use inputs::{Inputs, MAX_TOKENS, Quantized};
 use crate::{Format, Isa};
 
 crate::registry::table!(PROJECTIONS: project as Project {
-    reference: exact, "scalar, one row and one token at a time";
+    reference: exact, "plain loops, one row at a time";
     vector: exact, "SIMD, one weight row in each lane";
 });
 

@@ -1,4 +1,4 @@
-//! One row and one token at a time. This file defines the order of the sums.
+//! One row at a time, in plain loops. This file defines the order of the sums.
 
 use super::{Inputs, Quantized, Weights};
 use crate::Isa;
@@ -6,46 +6,72 @@ use crate::format::layouts::{Layout, with_layout};
 use crate::format::panel::{GROUP, Group, Panel};
 use crate::simd::{Scalar, Simd};
 
+/// Products that are summed before they are added to the total.
+const RUN: usize = 8;
+
 pub fn project(_: Isa, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
-    let (format, rows, groups) = (weights.format, weights.rows(), weights.columns.div_ceil(GROUP));
-    let halves = with_layout!(format, L => L::HALVES, else false);
-    let (mut floats, mut codes) = (vec![[0.0; GROUP]; groups], vec![Group::zero(Scalar); groups]);
-    for (row, bytes) in weights.bytes.chunks_exact(weights.row_bytes()).enumerate() {
-        if inputs.quantized.is_empty() {
-            format.decode(bytes, &mut floats.as_flattened_mut()[..weights.columns]);
-        } else {
-            Panel::new(Scalar, bytes, bytes.len()).unpack(format, 0, &mut codes);
+    Scalar.enable(
+        #[inline(always)]
+        || match inputs.tokens {
+            _ if !inputs.quantized.is_empty() => project_quantized(weights, inputs, out),
+            1 => project_floats::<1>(weights, inputs, out),
+            _ => project_floats::<8>(weights, inputs, out),
+        },
+    )
+}
+
+/// `T` tokens go side by side, each with sums of its own. That lets a large model's reference take seconds.
+#[inline(always)]
+fn project_floats<const T: usize>(weights: Weights, inputs: &Inputs, out: &mut [f32]) {
+    let columns = weights.columns.next_multiple_of(GROUP);
+    let mut by_column = vec![[0.0; T]; inputs.tokens.div_ceil(T) * columns];
+    for (index, values) in inputs.floats.iter().enumerate() {
+        let group = index / inputs.tokens;
+        let token = index % inputs.tokens;
+        for (column, value) in by_column[token / T * columns + group * GROUP..].iter_mut().zip(values) {
+            column[token % T] = *value;
         }
-        Scalar.enable(
-            #[inline(always)]
-            || {
-                for token in 0..inputs.tokens {
-                    let mut total = 0.0;
-                    for group in 0..groups {
-                        let input = group * inputs.tokens + token;
-                        total = match inputs.quantized.get(input) {
-                            Some(input) => add_quantized(total, &codes[group], halves, input),
-                            None => add_floats(total, &floats[group], &inputs.floats[input]),
-                        };
-                    }
-                    out[token * rows + row] = total;
-                }
-            },
-        );
+    }
+    let mut decoded = vec![0.0; columns];
+    for (row, bytes) in weights.bytes.chunks_exact(weights.row_bytes()).enumerate() {
+        weights.format.decode(bytes, &mut decoded[..weights.columns]);
+        for (tile, by_column) in by_column.chunks_exact(columns).enumerate() {
+            for (token, total) in (tile * T..inputs.tokens).zip(dot(&decoded, by_column)) {
+                out[token * weights.rows() + row] = total;
+            }
+        }
     }
 }
 
-/// Products are summed in runs of eight, and each run is added to the total.
 #[inline(always)]
-fn add_floats(mut total: f32, weights: &[f32; GROUP], inputs: &[f32; GROUP]) -> f32 {
-    for start in [0, 8, 16, 24] {
-        let mut run = weights[start] * inputs[start];
-        for index in start + 1..start + 8 {
-            run = weights[index].mul_add(inputs[index], run);
+fn dot<const T: usize>(weights: &[f32], inputs: &[[f32; T]]) -> [f32; T] {
+    let mut totals = [0.0; T];
+    for (weights, inputs) in weights.as_chunks::<RUN>().0.iter().zip(inputs.as_chunks::<RUN>().0) {
+        for token in 0..T {
+            let mut run = weights[0] * inputs[0][token];
+            for index in 1..RUN {
+                run = weights[index].mul_add(inputs[index][token], run);
+            }
+            totals[token] += run;
         }
-        total += run;
     }
-    total
+    totals
+}
+
+#[inline(always)]
+fn project_quantized(weights: Weights, inputs: &Inputs, out: &mut [f32]) {
+    let halves = with_layout!(weights.format, L => L::HALVES, else false);
+    let mut groups = vec![Group::zero(Scalar); weights.columns / GROUP];
+    for (row, bytes) in weights.bytes.chunks_exact(weights.row_bytes()).enumerate() {
+        Panel::new(Scalar, bytes, bytes.len()).unpack(weights.format, 0, &mut groups);
+        for token in 0..inputs.tokens {
+            let mut total = 0.0;
+            for (index, group) in groups.iter().enumerate() {
+                total = add_quantized(total, group, halves, &inputs.quantized[index * inputs.tokens + token]);
+            }
+            out[token * weights.rows() + row] = total;
+        }
+    }
 }
 
 /// The integer products are exact; only the scaling rounds.
@@ -53,7 +79,7 @@ fn add_floats(mut total: f32, weights: &[f32; GROUP], inputs: &[f32; GROUP]) -> 
 fn add_quantized(total: f32, weights: &Group<Scalar>, halves: bool, input: &Quantized) -> f32 {
     let [first, second] =
         [0..4, 4..8].map(|words| Scalar.dot(8, &weights.codes[words.clone()], &input.codes[words], 0.0));
-    let (scales, offsets) = (weights.scales, weights.offsets);
+    let Group { scales, offsets, .. } = weights;
     let product = if halves {
         let first = offsets[0].mul_add(input.half_sums[0], first * scales[0]);
         offsets[1].mul_add(input.half_sums[1], second.mul_add(scales[1], first))
