@@ -4,10 +4,11 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_xoshiro::Xoshiro256PlusPlus;
 
+use crate::pairs::log_ratios;
 use crate::plan::{Method, Phase, Role};
 use crate::record::Record;
 use crate::stats::Estimate;
-use crate::verdict::{Speedup, log_ratios, speedup};
+use crate::verdict::{Speedup, speedup};
 
 /// Fewer rounds than these can look precise, or clear, by luck.
 const MIN_ROUNDS_FOR_PRECISION: usize = 10;
@@ -82,7 +83,8 @@ fn is_enough(record: &Record, rounds: usize) -> bool {
     let candidates = || live_arms(record).into_iter().filter(|&arm| plan.arms[arm].role == Role::Candidate);
     let is_precise = |percent: f64, rounds: usize| {
         candidates().all(|arm| {
-            let sample = Vec::from_iter(log_ratios(record, arm, plan.judged()).take(rounds).map(|pair| pair.log_ratio));
+            let sample =
+                Vec::from_iter(log_ratios(record, arm, plan.judged()).iter().take(rounds).map(|pair| pair.log_ratio));
             let width = Estimate::of(&sample).and_then(|estimate| estimate.half_width(plan.family()));
             width.is_some_and(|width| width <= (percent / 100.0).ln_1p())
         })

@@ -5,8 +5,8 @@ use std::path::Path;
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use crate::plan::{Draft, Phase, Role};
-use crate::record::{Bench, Pass, Record, Usage};
+use crate::plan::{Draft, Method, Phase, Role};
+use crate::record::{Bench, Pass, Record, Timing, Usage};
 use crate::schedule;
 use crate::verdict::{Verdict, speedup, verdict};
 
@@ -138,4 +138,31 @@ fn disturbed_passes_support_no_gain_and_hide_no_regression() {
     };
     assert_eq!((swapping(2.0).verdict, swapping(2.0).disturbed_rounds), (Verdict::Inconclusive, 10));
     assert!(swapping(0.5).regressed(10.0) && !swapping(0.5).regressed(60.0));
+}
+
+/// Twenty rounds of turns on a machine that stalls in one step of ten. `cost` is the candidate's time for a step.
+fn in_turns(seed: u64, cost: impl Fn(usize, &mut Xoshiro256PlusPlus) -> f64) -> crate::verdict::Speedup {
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+    let mut record = record("rounds = 20", 1);
+    record.logs[0].timing = Some(Timing { method: Method::Turns, reason: None });
+    while let Some(&arm) = schedule::due(&record).first() {
+        let step_s = Vec::from_iter((0..64).map(|step| {
+            let stall = if random.random_bool(0.1) { random.random_range(0.0..2.0) } else { 0.0 };
+            random.random_range(0.98..1.02) * if arm == 2 { cost(step, &mut random) } else { 1.0 } + stall
+        }));
+        let bench = Bench { decode_tps: Some(64.0 / step_s.iter().sum::<f64>()), step_s, ..Bench::default() };
+        record.logs[arm].passes.push(Pass { bench, ..Pass::default() });
+    }
+    speedup(&record, 2, Phase::Decode).unwrap()
+}
+
+#[test]
+fn turns_leave_out_the_machines_stalls_and_not_an_arms_own() {
+    let count = |holds: &dyn Fn(u64) -> bool| (0..200).filter(|&seed| holds(seed)).count();
+    assert!(count(&|seed| in_turns(seed, |_, _| 1.0).verdict == Verdict::Same) >= 190);
+    assert!(count(&|seed| in_turns(seed, |_, _| 1.01).high < Some(1.0)) >= 190);
+    let in_two_steps = |step, _: &mut _| if step % 32 == 0 { 5.0 } else { 1.0 };
+    assert!(count(&|seed| (0.84..0.94).contains(&in_turns(seed, in_two_steps).ratio)) >= 190);
+    let at_random = |_, random: &mut Xoshiro256PlusPlus| if random.random_bool(0.05) { 4.0 } else { 1.0 };
+    assert!(count(&|seed| in_turns(seed, at_random).verdict == Verdict::Slower) >= 190);
 }

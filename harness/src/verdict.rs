@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::machine::OTHER_LOAD;
+use crate::pairs::log_ratios;
 use crate::plan::{Phase, Role};
 use crate::record::Record;
 use crate::stats::Estimate;
@@ -88,7 +89,7 @@ pub fn speedup(record: &Record, arm: usize, phase: Phase) -> Option<Speedup> {
         _ => Verdict::Inconclusive,
     };
 
-    let pairs = Vec::from_iter(log_ratios(record, arm, phase));
+    let pairs = log_ratios(record, arm, phase);
     let all = Estimate::of(&Vec::from_iter(pairs.iter().map(|pair| pair.log_ratio)))?;
     let clean = Vec::from_iter(pairs.iter().filter(|pair| pair.disturbed.is_empty()).map(|pair| pair.log_ratio));
     let trusted = Estimate::of(&clean).filter(|clean| clean.pairs >= 2 && 2 * clean.pairs >= all.pairs);
@@ -131,20 +132,4 @@ pub fn noise_band(record: &Record, phase: Phase) -> Option<f64> {
     let control = speedup(record, record.plan.arms_in(Role::Control).next()?, phase)?;
     let (low, high) = (control.low?, control.high?);
     Some(if (low..=high).contains(&1.0) { (high / low).sqrt() } else { high.max(low.recip()) })
-}
-
-/// One round of an arm and the baseline.
-pub(crate) struct Pair<'a> {
-    /// ln(arm's speed / baseline's speed).
-    pub log_ratio: f64,
-    /// What disturbed either pass.
-    disturbed: Vec<&'a str>,
-}
-
-pub(crate) fn log_ratios(record: &Record, arm: usize, phase: Phase) -> impl Iterator<Item = Pair<'_>> {
-    record.timed(arm).iter().zip(record.timed(0)).filter_map(move |(own, baseline)| {
-        let ratio = own.bench.speed(phase)? / baseline.bench.speed(phase)?;
-        let disturbed = own.disturbed.iter().chain(&baseline.disturbed).map(String::as_str).collect();
-        Some(Pair { log_ratio: ratio.ln(), disturbed })
-    })
 }
