@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
-use particle_engine::workload::Source;
+use particle_engine::bench::{Bench, MAX_SEQUENCES};
+use particle_engine::workload::Input;
 use particle_engine::{Model, SETTINGS, Settings, source};
 
 use crate::output::progress;
@@ -97,17 +98,27 @@ pub struct WorkloadArgs {
     /// Tokens then fed one by one
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(..=1 << 24))]
     pub decode_tokens: u32,
+    /// Sequences that share each batch; sequence j reads the tokens from 509 j on, wrapping round
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=MAX_SEQUENCES as i64))]
+    pub sequences: u32,
 }
 
 impl WorkloadArgs {
+    pub fn bench(&self) -> Bench {
+        Bench {
+            sequences: self.sequences as usize,
+            ..Bench::new(self.prompt_tokens as usize, self.decode_tokens as usize)
+        }
+    }
+
     /// By default a seeded stream, which needs no tokenizer and is the same for every build.
     pub fn tokens(&self, model: &Model) -> Result<Vec<u32>> {
-        self.load(model, Source::Seeded)
+        self.load(model, Input::Seeded)
     }
 
     /// By default what experiments use, which is text for a trained model.
     pub fn realistic_tokens(&self, model: &Model) -> Result<Vec<u32>> {
-        self.load(model, Source::Model)
+        self.load(model, Input::Model)
     }
 
     /// The files that a run of this workload on `model` reads.
@@ -115,17 +126,17 @@ impl WorkloadArgs {
         self.tokens.iter().chain(&self.text_file).cloned().chain(model.inputs()).collect()
     }
 
-    fn load(&self, model: &Model, default: Source) -> Result<Vec<u32>> {
+    fn load(&self, model: &Model, default: Input) -> Result<Vec<u32>> {
         let count = (self.prompt_tokens + self.decode_tokens) as usize;
         let limit = model.config.context;
         ensure!(
             count <= limit,
             "the prompt and decode steps need {count} positions, beyond the model's context of {limit}"
         );
-        let source = (self.tokens.clone().map(Source::TokensFile))
-            .or(self.text_file.clone().map(Source::TextFile))
-            .or(self.text.clone().map(Source::Text));
-        let workload = source.unwrap_or(default).load(model, count)?;
+        let source = (self.tokens.clone().map(Input::TokensFile))
+            .or(self.text_file.clone().map(Input::TextFile))
+            .or(self.text.clone().map(Input::Text));
+        let workload = source.unwrap_or(default).load(model, count, self.bench().span())?;
         workload.warning.inspect(|warning| log::warn!("{warning}"));
         Ok(workload.ids)
     }

@@ -28,7 +28,7 @@ pub struct Args {
     /// Also write that object to a file
     #[arg(long, value_name = "FILE")]
     metrics_json: Option<PathBuf>,
-    /// Record the router's picks, for `cache-sim`
+    /// Record what the routers do, for `cache-sim`
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// The socket on which an experiment gives out turns
@@ -48,7 +48,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let tokens = args.workload.realistic_tokens(&model)?;
 
     let start = Instant::now();
-    let mut session = Session::new(model, &settings.with_room_for(tokens.len()))?;
+    let mut session = Session::new(model, &settings.with_room_for(args.workload.bench().room()))?;
     let load_s = open_s + start.elapsed().as_secs_f64();
     if args.trace.is_some() {
         session.record_trace();
@@ -56,7 +56,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(socket) = &args.turns {
         session.take_turns(Turns::join(socket)?);
     }
-    let bench = Bench { prompt: args.workload.prompt_tokens as usize, greedy: args.greedy, load_s };
+    let bench = Bench { greedy: args.greedy, load_s, ..args.workload.bench() };
     let pass = bench.run(&mut session, &tokens, |_| Ok(()))?;
 
     let json = serde_json::to_string(&pass)?;
@@ -66,10 +66,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         writeln!(stdout(), "load     {:.2} s", pass.load_s)?;
         writeln!(stdout(), "prefill  {:.2} tokens/s\n         {}", pass.prefill_tps, counters(&pass.prefill))?;
         if !pass.step_s.is_empty() {
-            let (rate, bandwidth) = (pass.decode_tps, pass.decode_tps * pass.bytes_per_token as f64 / 1e9);
+            let remark = match bench.sequences {
+                1 => format!("{:.1} GB/s of weights", pass.decode_tps * pass.bytes_per_token as f64 / 1e9),
+                count => format!("over {count} sequences"),
+            };
             writeln!(
                 stdout(),
-                "decode   {rate:.2} tokens/s, {bandwidth:.1} GB/s of weights\n         {}",
+                "decode   {:.2} tokens/s, {remark}\n         {}",
+                pass.decode_tps,
                 counters(&pass.decode)
             )?;
         }

@@ -18,7 +18,7 @@ use crate::args::{ModelArgs, SettingsArgs, WorkloadArgs};
 #[command(mut_arg("decode_tokens", |steps| steps.default_value("256")))]
 pub struct Args {
     /// A trace from `bench --trace`; without one, --model is run to record it
-    #[arg(conflicts_with_all = ["workload", "prompt_tokens", "decode_tokens"])]
+    #[arg(conflicts_with_all = ["workload", "prompt_tokens", "decode_tokens", "sequences"])]
     trace: Option<PathBuf>,
     /// The model to run, whose disk is also the one measured
     #[arg(long, env = "PARTICLE_MODEL_PATH")]
@@ -61,8 +61,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         (Some(path), _) => (Trace::load(path)?, None),
         (None, Some(model)) => {
             let ids = args.workload.realistic_tokens(model)?;
-            let (pass, trace) = trial(model, &settings, &ids, args.workload.prompt_tokens as usize)?;
-            (trace, Some(pass.decode.compute_s / f64::from(args.workload.decode_tokens.max(1))))
+            let (pass, trace) = trial(model, &settings, &ids, args.workload.bench())?;
+            (trace, Some(pass.decode.compute_s / pass.decode.tokens.max(1) as f64))
         }
         (None, None) => bail!("name a trace from `bench --trace`, or a --model to run"),
     };
@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => measured().context("cannot measure the disk, so give its speed as --disk")?.gb_per_s,
     };
 
-    let simulation = Simulation::run(&trace, &args.slots, settings.cache_policy, Rates { compute_s, disk_gb_per_s })?;
+    let simulation = Simulation::run(&trace, &args.slots, &settings, Rates { compute_s, disk_gb_per_s })?;
     let out = folder::claim(args.out.as_deref(), "cache-sim", existing)?;
     simulation.write(&out)?;
     eprintln!("plots: {}", out.display());

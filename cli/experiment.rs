@@ -60,6 +60,9 @@ pub struct RunArgs {
     /// Decode steps
     #[arg(long, value_name = "N")]
     decode_tokens: Option<usize>,
+    /// Sequences that share each batch; speeds are totals
+    #[arg(long, value_name = "N")]
+    sequences: Option<usize>,
     /// Time steps as a greedy reply takes them, which may prune the output head
     #[arg(long)]
     greedy: bool,
@@ -167,6 +170,7 @@ impl RunArgs {
         let workload = [
             given("prompt-tokens", self.prompt_tokens),
             given("decode-tokens", self.decode_tokens),
+            given("sequences", self.sequences),
             given("greedy", self.greedy.then_some(true)),
         ];
         let checks = [("pin-routing", self.pin_routing), ("compare-prefill", self.compare_prefill)];

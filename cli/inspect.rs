@@ -1,6 +1,6 @@
 //! `particle inspect`: what a model is, and its memory plan. It reads only the header.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -55,19 +55,16 @@ fn model_rows(model: &Model) -> Vec<(&'static str, String)> {
             format!("{count} a layer, {} used, {} wide, {:?} gating", mixture.top_k, mixture.width, mixture.gating)
         }
     };
+    let heads =
+        shape.attention.iter().map(|it| format!("{} heads of {}, {} KV heads", it.heads, it.head_size, it.kv_heads));
+    let heads = BTreeSet::from_iter(heads);
     vec![
         ("model", model.gguf.metadata.path.display().to_string()),
         ("architecture", config.architecture.clone()),
         ("size", format!("{} in {} file(s), {weights} parameters", Size(bytes as u64), model.gguf.files.len())),
         ("tensors", census.join(", ")),
         ("layers", format!("{}, {} of them dense; hidden size {}", shape.layers, config.dense_layers, shape.hidden)),
-        (
-            "attention",
-            format!(
-                "{} heads of {}, {} KV heads; context {}",
-                shape.heads, shape.head_size, shape.kv_heads, config.context
-            ),
-        ),
+        ("attention", format!("{}; context {}", Vec::from_iter(heads).join(" or "), config.context)),
         ("experts", experts),
         ("vocabulary", shape.vocabulary.to_string()),
         ("read a token", Size(model.bytes_per_token()).to_string()),
@@ -82,7 +79,10 @@ fn plan_rows(plan: &Plan) -> Vec<(&'static str, String)> {
         ("memory plan", format!("{} of a budget of {}, on {}", Size(plan.total()), Size(plan.budget), plan.device)),
         ("  common", Size(plan.common).to_string()),
         ("  experts", format!("{}, {experts}", Size(plan.experts))),
-        ("  KV cache", format!("{} for {} positions", Size(plan.kv_cache), plan.context)),
+        (
+            "  KV cache",
+            format!("{} set aside; it may grow to {} positions a sequence", Size(plan.kv_cache), plan.context),
+        ),
         ("  scratch", format!("{}; prompts go {} tokens at a time", Size(plan.scratch), plan.batch)),
         ("  overhead", Size(plan.overhead).to_string()),
     ];

@@ -48,7 +48,7 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Describe a model, and how it would use this machine's memory
     Inspect(inspect::Args),
-    /// List every setting and kernel variant
+    /// List every setting and variant
     Variants,
     /// Check every kernel against the scalar reference, without a model
     ValidateKernels(validate_kernels::Args),

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use particle_engine::bench::Bench;
 use particle_engine::{Error, Outputs, Session};
 use particle_harness::parity::recording::{Recorder, Recording, sample_positions};
 
@@ -40,16 +39,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let inputs = args.workload.inputs(&model).into_iter().chain(args.pin_routing.clone());
     Outputs::new(inputs).files([&args.out].into_iter().chain(&args.operations))?;
     let tokens = args.workload.tokens(&model)?;
-    let prompt = args.workload.prompt_tokens as usize;
+    let bench = args.workload.bench();
     let pinned = args.pin_routing.as_deref().map(Recording::open).transpose()?;
 
-    let mut session = Session::new(model, &settings.with_room_for(tokens.len()))?;
-    let positions = sample_positions(prompt, tokens.len() - prompt, args.positions);
+    let mut session = Session::new(model, &settings.with_room_for(bench.room()))?;
+    let positions = sample_positions(bench.prompt, bench.steps, args.positions);
     let recorder = args.operations.map(|path| Recorder::attach(&mut session, &path, positions, pinned)).transpose()?;
     let fail = |cause| Error::io(&args.out, cause);
     let mut out = File::create(&args.out).map_err(fail)?;
     let write = |logits: &[f32]| out.write_all(bytemuck::cast_slice(logits)).map_err(fail);
-    let outcome = Bench { prompt, ..Bench::default() }.run(&mut session, &tokens, write);
+    let outcome = bench.run(&mut session, &tokens, write);
     // Logits that are not finite are an error, and the recording shows where they came from.
     recorder.map(Recorder::finish).transpose()?;
     outcome?;

@@ -1,12 +1,13 @@
-//! `particle variants`: the settings and kernels of this build.
+//! `particle variants`: the settings and variants of this build.
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use particle_engine::policy::{CACHE_POLICIES, PREDICTORS, ROUTE_POLICIES};
 use particle_engine::{SETTINGS, Settings};
 use particle_kernels::Device;
-use particle_kernels::registry::{self, Axis};
+use particle_kernels::registry::{self, Axis, describe};
 
 use crate::output::table;
 
@@ -25,6 +26,17 @@ pub fn run() -> Result<ExitCode> {
         kernels.extend(registry::variants(device, axis).iter().map(|variant| {
             let parity = if variant.exact { "exact" } else { "close" };
             [device.name(), axis.name(), variant.name, parity, variant.about].map(String::from)
+        }));
+    }
+    let policies = [
+        ("cache-policy", describe(CACHE_POLICIES.all())),
+        ("predictor", describe(PREDICTORS.all())),
+        ("route-policy", describe(ROUTE_POLICIES.all())),
+    ];
+    for (axis, variants) in policies {
+        kernels.extend(variants.iter().map(|variant| {
+            let parity = if variant.exact { "exact" } else { "approximate" };
+            ["any", axis, variant.name, parity, variant.about].map(String::from)
         }));
     }
     table(&kernels)?;

@@ -20,6 +20,8 @@ from pathlib import Path
 import llama_cpp as llama
 
 SIMD_FEATURES = ("AVX2", "AVX512", "NEON")
+SEQUENCE_OFFSET = 509
+KV_TYPES = {"f16": llama.GGML_TYPE_F16, "f32": llama.GGML_TYPE_F32, "q8_0": llama.GGML_TYPE_Q8_0}
 
 
 def usable_cores() -> int:
@@ -40,10 +42,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--tokens", type=Path, required=True)
     parser.add_argument("--prompt-tokens", type=int, required=True)
     parser.add_argument("--decode-tokens", type=int, required=True)
+    parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--json", action="store_true", help="accepted for symmetry: the output is always JSON")
     parser.add_argument("--out", type=Path, help="where `logits` writes")
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--kv-type", choices=["f16", "f32"], default="f16")
+    parser.add_argument("--kv-type", choices=KV_TYPES, default="f16")
     parser.add_argument("--flash-attention", choices=["auto", "on", "off"], default="auto")
     parser.add_argument("--repack", choices=["on", "off"], default="on", help="off for a model larger than memory")
     parser.add_argument("--ubatch", type=int, default=512, help="prompt tokens that go through the layers together")
@@ -55,7 +58,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 
 
 class Runner:
-    """One model and one sequence."""
+    """One model and its sequences."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         loading = llama.llama_model_default_params()
@@ -65,11 +68,12 @@ class Runner:
         if not model:
             sys.exit(f"llama.cpp cannot load {options.model}")
         running = llama.llama_context_default_params()
-        running.n_ctx = options.prompt_tokens + options.decode_tokens + 1
-        running.n_batch = options.prompt_tokens
+        running.n_ctx = options.sequences * (options.prompt_tokens + options.decode_tokens + 1)
+        running.n_batch = options.sequences * options.prompt_tokens
+        running.n_seq_max = options.sequences
         running.n_ubatch = options.ubatch
         running.n_threads = running.n_threads_batch = options.threads
-        running.type_k = running.type_v = {"f16": llama.GGML_TYPE_F16, "f32": llama.GGML_TYPE_F32}[options.kv_type]
+        running.type_k = running.type_v = KV_TYPES[options.kv_type]
         running.flash_attn_type = {
             "auto": llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
             "on": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -81,29 +85,44 @@ class Runner:
         vocabulary = llama.llama_model_get_vocab(model)
         assert vocabulary is not None
         self.context = context
+        self.batch = llama.llama_batch_init(running.n_batch, 0, 1)
+        self.position = 0
+        self.last_row = 0
         self.row_bytes = ctypes.sizeof(ctypes.c_float) * llama.llama_vocab_n_tokens(vocabulary)
 
-    def feed(self, ids: list[int]) -> float:
-        """Returns the seconds until the last position's logits are ready."""
-        tokens = (llama.llama_token * len(ids))(*ids)
+    def feed(self, sequences: list[list[int]]) -> float:
+        """Appends as many tokens to each sequence. Returns the seconds until their last logits are ready."""
+        length = len(sequences[0])
+        self.batch.n_tokens = len(sequences) * length
+        for sequence, ids in enumerate(sequences):
+            for offset, token in enumerate(ids):
+                row = sequence * length + offset
+                self.batch.token[row] = token
+                self.batch.pos[row] = self.position + offset
+                self.batch.n_seq_id[row] = 1
+                self.batch.seq_id[row][0] = sequence
+                self.batch.logits[row] = offset == length - 1
+        self.position += length
+        self.last_row = length - 1
         start = time.perf_counter()
-        if llama.llama_decode(self.context, llama.llama_batch_get_one(tokens, len(ids))) != 0:
+        if llama.llama_decode(self.context, self.batch) != 0:
             sys.exit("llama.cpp could not run the tokens")
         llama.llama_synchronize(self.context)
         return time.perf_counter() - start
 
     def logits(self) -> bytes:
-        return ctypes.string_at(llama.llama_get_logits_ith(self.context, -1), self.row_bytes)
+        """Those of the first sequence."""
+        return ctypes.string_at(llama.llama_get_logits_ith(self.context, self.last_row), self.row_bytes)
 
 
-def batches(options: argparse.Namespace) -> Iterator[list[int]]:
-    """The prompt, then each decode step."""
+def batches(options: argparse.Namespace) -> Iterator[list[list[int]]]:
+    """The prompts, then each decode step."""
     ids = [int(word) for word in options.tokens.read_text(encoding="utf-8-sig").split()]
     prompt, end = options.prompt_tokens, options.prompt_tokens + options.decode_tokens
     if not 0 < prompt <= end <= len(ids):
         sys.exit(f"{options.tokens} holds {len(ids)} IDs, and {prompt} + {options.decode_tokens} were asked for")
-    yield ids[:prompt]
-    yield from ([token] for token in ids[prompt:end])
+    for places in [range(prompt), *(range(at, at + 1) for at in range(prompt, end))]:
+        yield [[ids[(SEQUENCE_OFFSET * j + at) % len(ids)] for at in places] for j in range(options.sequences)]
 
 
 def main() -> None:
@@ -130,8 +149,8 @@ def main() -> None:
     names = ("threads", "kv_type", "flash_attention", "repack", "ubatch", "gpu_layers")
     result = {
         "load_s": load_s,
-        "prefill_tps": options.prompt_tokens / prefill_s,
-        "decode_tps": len(step_s) / sum(step_s) if step_s else None,
+        "prefill_tps": options.sequences * options.prompt_tokens / prefill_s,
+        "decode_tps": options.sequences * len(step_s) / sum(step_s) if step_s else None,
         "step_s": step_s,
         "prefill": {name: prompted[name] - loaded[name] for name in loaded},
         "decode": {name: decoded[name] - prompted[name] for name in loaded},

@@ -2,58 +2,51 @@
 //! warnings go to the `log` crate.
 //!
 //! A [`Model`] and a [`Session`] turn token IDs into logits. A [`Generator`] adds a [`Tokenizer`] and a [`Sampler`] to
-//! stream text, and a [`Chat`] holds a conversation with it.
+//! stream text, and a [`Chat`] holds a conversation with it. A [`Runner`] steps many [`Sequence`]s together.
 //!
 //! ```ignore
 #![doc = include_str!("../examples/generate.rs")]
 //! ```
 
-pub mod bench;
-pub mod chat;
-pub mod convert;
-mod digest;
-pub mod disk;
+// The floors, from the lowest up. Each uses only those before it, which `.ci/structure.py` checks.
 mod error;
-pub mod experts;
 mod files;
-mod generate;
-pub mod gguf;
-pub mod hub;
-mod lease;
-pub mod machine;
-pub mod mapped;
 mod metrics;
-pub mod model;
-mod outputs;
-pub mod pack;
-mod plan;
-mod session;
+mod os;
+pub mod policy;
+mod progress;
 pub mod settings;
 mod size;
-pub mod source;
-mod stamp;
-pub mod synth;
-pub mod tier;
-mod tokenizer;
-pub mod tokens;
-pub mod trace;
-pub mod turns;
-pub mod warden;
-pub mod workload;
 
-pub use chat::{Chat, Message};
+mod formats;
+
+pub mod model;
+
+pub mod experts;
+
+mod sources;
+
+mod runner;
+
+mod text;
+
 pub use error::{Error, Result, suggest};
+pub use experts::tier;
 pub use files::{cache_dir, read_stream, read_text};
-pub use generate::{Generator, Reply, Sampler, Sampling, Stop};
+pub use formats::outputs::Outputs;
+pub use formats::{gguf, trace};
 pub use metrics::{Metrics, Operation, Span};
 pub use model::Model;
-pub use outputs::Outputs;
-pub use plan::{Plan, keep_gpu_kernels};
-pub use session::{Observer, Session};
+pub use os::stamp::Stamp;
+pub use os::{disk, io, machine, mapped, turns, warden};
+pub use runner::{Observer, Output, Phase, Plan, Runner, Segment, Sequence, Session, bench, keep_gpu_kernels};
 pub use settings::{SETTINGS, Settings};
 pub use size::Size;
-pub use stamp::Stamp;
-pub use tokenizer::{TextStream, Tokenizer};
+pub use sources::{convert, hub, packing as pack, source, synth, tokens};
+pub use text::chat::{Chat, Message};
+pub use text::generate::{Generator, Reply, Sampler, Sampling, Stop};
+pub use text::tokenizer::{TextStream, Tokenizer};
+pub use text::{chat, workload};
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("weights are used as GGUF stores them and mapped whole, which needs a 64-bit little-endian machine");

@@ -6,8 +6,7 @@ use std::time::Instant;
 use particle_kernels::named_enum;
 use serde::{Deserialize, Serialize};
 
-use crate::machine::{self, SwapCounters, Usage};
-use crate::tier::TierMetrics;
+use crate::os::machine::{self, SwapCounters, Usage};
 
 named_enum!(
     /// The steps of the forward pass, in their order.
@@ -64,6 +63,21 @@ pub struct Metrics {
     pub peak_bytes: u64,
     /// The whole machine's swap traffic, if the system tells.
     pub swap: Option<SwapCounters>,
+}
+
+/// What a tier did in one phase.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TierMetrics {
+    /// Experts that were looked for in the tier, and were there or not.
+    pub hits: u64,
+    pub misses: u64,
+    pub written_bytes: u64,
+    /// Experts that the origin supplied because their copy was damaged, each counted once a session.
+    pub damaged: u64,
+    pub failed_writes: u64,
+    /// Whether either has happened since the session began.
+    pub degraded: bool,
 }
 
 impl Metrics {
@@ -132,8 +146,9 @@ impl Recorder {
 
     /// Charges the time since the last lap to `operation`.
     pub fn lap(&mut self, layer: usize, operation: Operation) {
-        let times = [std::mem::replace(&mut self.lap_start, Instant::now()), self.lap_start];
-        self.seconds[operation as usize] += self.span(operation.name(), layer, 0, times);
+        let now = Instant::now();
+        self.seconds[operation as usize] += self.span(operation.name(), layer, 0, [self.lap_start, now]);
+        self.lap_start = now;
     }
 
     /// Moves the time since `start` from the FFN to the read wait.

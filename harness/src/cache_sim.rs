@@ -1,10 +1,14 @@
 //! Replays a routing trace over cache policies and sizes, to tell what more memory or a faster disk would buy.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use particle_engine::settings::CachePolicy;
-use particle_engine::trace::{Replay, Trace};
-use particle_engine::{Error, Result};
+use particle_engine::experts::replay::Replay;
+use particle_engine::policy::CACHE_POLICIES;
+use particle_engine::settings::Name;
+use particle_engine::trace::Trace;
+use particle_engine::{Error, Result, Settings};
+use particle_kernels::parallel::in_parallel;
 use serde::Serialize;
 use serde_json::json;
 
@@ -14,6 +18,7 @@ use crate::report::chart::{Lines, Point};
 use crate::report::{Table, csv, number, percent, size};
 
 const OPTIMUM: &str = "belady";
+const DECIDING: [&str; 3] = ["prefetch", "predictor", "route-policy"];
 /// The default sizes are this many, spread evenly in ratio from the model's top-k to all of its experts.
 const SIZES: i32 = 12;
 
@@ -46,24 +51,31 @@ pub struct Simulation {
     rates: Rates,
     /// The policy whose speed the summary is about.
     policy: &'static str,
+    /// The other settings that decide what is read.
+    settings: Vec<(String, String)>,
     /// By size, then by policy.
     outcomes: Vec<Outcome>,
 }
 
 impl Simulation {
     /// `sizes` are slots in a layer; if there are none, a range is chosen.
-    pub fn run(trace: &Trace, sizes: &[usize], policy: CachePolicy, rates: Rates) -> Result<Self> {
-        let (fewest, most) = (trace.top_k, trace.experts);
+    pub fn run(trace: &Trace, sizes: &[usize], settings: &Settings, rates: Rates) -> Result<Self> {
+        let fewest = trace.top_k;
+        let most = trace.experts;
         if trace.expert_bytes.is_empty() {
             return Err(Error::Invalid(format!("{} has no routed experts to cache", trace.model)));
         } else if !trace
             .batches
             .iter()
-            .any(|batch| batch.tokens == 1 && batch.picks.iter().any(|picks| !picks.is_empty()))
+            .any(|batch| batch.is_decode() && batch.picks.iter().any(|picks| !picks.is_empty()))
         {
             return Err(Error::Invalid("the trace has no decode steps; record one with --decode-tokens".into()));
         } else if let Some(slots) = sizes.iter().find(|slots| !(fewest..=most).contains(slots)) {
             return Err(Error::Invalid(format!("--slots: {slots} is outside this model's {fewest} to {most}")));
+        }
+        let depth = trace.batches.iter().flat_map(|batch| &batch.early).map(|early| early.ahead).max().unwrap_or(0);
+        if settings.predictor.get() == "early-router" && depth < settings.prefetch.0.min(trace.expert_bytes.len() - 1) {
+            log::warn!("the trace holds early routers only {depth} layers ahead, so no guess from further is counted");
         }
         let step = (most as f64 / fewest as f64).powf(1.0 / f64::from(SIZES - 1));
         let range = (0..SIZES).map(|power| (fewest as f64 * step.powi(power)).round() as usize);
@@ -71,12 +83,15 @@ impl Simulation {
         sizes.sort_unstable();
         sizes.dedup();
 
-        let outcome = |slots: usize, policy: Option<CachePolicy>| {
-            let counts = trace.replay(policy, slots);
+        let outcome = |&(slots, policy): &(usize, &'static str)| {
+            let counts = match policy {
+                OPTIMUM => Replay::optimal(trace, slots)?,
+                _ => Replay::of(trace, &Settings { cache_policy: Name::new(policy), ..settings.clone() }, slots)?,
+            };
             let bytes_per_token = counts.decode.bytes as f64 / counts.decode.tokens as f64;
             let [overlapped_tps, serial_tps] = speeds(rates.compute_s, bytes_per_token, rates.disk_gb_per_s);
-            Outcome {
-                policy: policy.map_or(OPTIMUM, CachePolicy::name),
+            Ok::<_, Error>(Outcome {
+                policy,
                 memory_bytes: trace.fixed_bytes + slots as u64 * trace.expert_bytes.iter().sum::<u64>(),
                 hit_rate: counts.decode.hit_rate().unwrap_or(0.0),
                 slots,
@@ -84,19 +99,31 @@ impl Simulation {
                 overlapped_tps,
                 serial_tps,
                 counts,
-            }
+            })
         };
-        let outcomes = sizes.iter().flat_map(|&slots| policies().map(move |policy| outcome(slots, policy))).collect();
-        Ok(Self { model: trace.model.clone(), rates, policy: policy.name(), outcomes })
+        let cases = Vec::from_iter(sizes.iter().flat_map(|&slots| policy_names().map(move |policy| (slots, policy))));
+        Ok(Self {
+            model: trace.model.clone(),
+            rates,
+            policy: settings.cache_policy.get(),
+            settings: settings.pairs().into_iter().filter(|(name, _)| DECIDING.contains(&name.as_str())).collect(),
+            outcomes: in_parallel(&cases, outcome)?,
+        })
     }
 
     pub fn json(&self) -> String {
-        let (version, Self { model, rates, outcomes, .. }) = (crate::SCHEMA_VERSION, self);
-        layout(&json!({"schema_version": version, "model": model, "assumed": rates, "outcomes": outcomes})) + "\n"
+        let fields = json!({
+            "schema_version": crate::SCHEMA_VERSION,
+            "model": self.model,
+            "assumed": self.rates,
+            "settings": BTreeMap::from_iter(self.settings.clone()),
+            "outcomes": self.outcomes,
+        });
+        layout(&fields) + "\n"
     }
 
     pub fn text(&self) -> String {
-        let rows = self.outcomes.chunks(policies().count()).map(|outcomes| {
+        let rows = self.outcomes.chunks(policy_names().count()).map(|outcomes| {
             let chosen = outcomes.iter().find(|outcome| outcome.policy == self.policy).unwrap_or(&outcomes[0]);
             let mut row = vec![chosen.slots.to_string(), size(chosen.memory_bytes as f64)];
             row.extend(outcomes.iter().map(|outcome| percent(outcome.hit_rate)));
@@ -107,10 +134,12 @@ impl Simulation {
         let head: Vec<_> =
             ["Slots", "Memory"].into_iter().chain(policy_names()).chain(["MB a token", "Tokens/s"]).collect();
         format!(
-            "{}\nHit rates are those of decode, without prefetch; {OPTIMUM} knows the future.\n\
+            "{}\nHit rates are those of decode, with {}.\n\
+             A right guess is no hit, and a wrong one is read too; {OPTIMUM} knows the future, and does not guess.\n\
              Reads and speeds are for {}, {} ms of compute a token and a disk of {} GB/s,\n\
              from no overlap of the two to a perfect one.\n",
             Table::with_columns(&head, rows.collect()).text(),
+            crate::plan::describe(&self.settings),
             self.policy,
             number(self.rates.compute_s * 1e3),
             number(self.rates.disk_gb_per_s),
@@ -163,10 +192,6 @@ impl Simulation {
     }
 }
 
-fn policies() -> impl Iterator<Item = Option<CachePolicy>> {
-    CachePolicy::ALL.iter().copied().map(Some).chain([None])
-}
-
 fn policy_names() -> impl Iterator<Item = &'static str> {
-    policies().map(|policy| policy.map_or(OPTIMUM, CachePolicy::name))
+    CACHE_POLICIES.all().iter().map(|policy| policy.name).chain([OPTIMUM])
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use particle_engine::workload::Source;
+use particle_engine::bench::Bench;
+use particle_engine::experts::replay::Replay;
+use particle_engine::settings::Count;
+use particle_engine::workload::Input;
 use particle_engine::{Model, Plan, Result, Settings, cache_dir, machine};
 use particle_kernels::{Isa, registry};
 use serde::Serialize;
@@ -101,9 +104,11 @@ pub struct Outlook {
 impl Outlook {
     pub fn of(model: &Arc<Model>, settings: &Settings, machine: &Machine) -> Result<Self> {
         let plan = Plan::new(model, settings)?;
-        let ids = Source::Model.load(model, PROMPT_TOKENS + DECODE_TOKENS)?.ids;
-        let (pass, trace) = trial(model, settings, &ids, PROMPT_TOKENS)?;
-        let counts = plan.slots.map(|slots| trace.replay(Some(settings.cache_policy), slots).decode);
+        let bench = Bench::new(PROMPT_TOKENS, DECODE_TOKENS);
+        let ids = Input::Model.load(model, bench.span(), bench.span())?.ids;
+        let (pass, trace) = trial(model, settings, &ids, bench)?;
+        let on_demand = Settings { prefetch: Count(0), ..settings.clone() };
+        let counts = plan.slots.map(|slots| Replay::of(&trace, &on_demand, slots)).transpose()?.map(|it| it.decode);
         let disk_bytes_per_token = counts.map(|counts| counts.bytes as f64 / counts.tokens as f64);
         let (backend, reads) = (pass.settings["backend"].clone(), disk_bytes_per_token.filter(|&bytes| bytes > 0.0));
         Ok(Self {

@@ -6,11 +6,11 @@ use particle_engine::bench::{Bench, Pass};
 use particle_engine::trace::Trace;
 use particle_engine::{Model, Result, Session, Settings};
 
-/// The timings and the router's picks for `ids`, of which the first `prompt` are fed together.
-pub fn trial(model: &Arc<Model>, settings: &Settings, ids: &[u32], prompt: usize) -> Result<(Pass, Trace)> {
-    let mut session = Session::new(model.clone(), &settings.clone().with_room_for(ids.len()))?;
+/// The timings of a pass, and what its routers did.
+pub fn trial(model: &Arc<Model>, settings: &Settings, ids: &[u32], bench: Bench) -> Result<(Pass, Trace)> {
+    let mut session = Session::new(model.clone(), &settings.clone().with_room_for(bench.room()))?;
     session.record_trace();
-    let pass = Bench { prompt, ..Bench::default() }.run(&mut session, ids, |_| Ok(()))?;
+    let pass = bench.run(&mut session, ids, |_| Ok(()))?;
     Ok((pass, session.take_trace().expect("the trace was started above")))
 }
 

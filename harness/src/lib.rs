@@ -10,6 +10,7 @@ pub mod forecast;
 pub mod journal;
 mod json;
 pub mod machine;
+mod os;
 mod pairs;
 pub mod parity;
 pub mod plan;

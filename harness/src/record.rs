@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::machine::{Host, Load};
+pub use crate::os::process::Usage;
 use crate::parity::{Chunk, Parity};
 use crate::plan::{Comparison, Method, Phase, Role, describe};
 
@@ -73,10 +74,6 @@ impl Record {
     pub fn unchecked(&self) -> impl Iterator<Item = usize> {
         let is_open = |log: &Log| log.parity.is_none() && log.failure.is_none();
         (0..self.logs.len()).filter(move |&arm| self.plan.arms[arm].gate.is_some() && is_open(&self.logs[arm]))
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.unchecked().next().is_none() && crate::schedule::due(self).is_empty()
     }
 
     /// The arm whose parity holds for `arm`: a control is its baseline.
@@ -237,32 +234,6 @@ impl Pass {
     pub fn peak_bytes(&self) -> u64 {
         let own = self.bench.details.get("decode").and_then(|metrics| metrics["peak_bytes"].as_u64());
         own.unwrap_or(self.usage.peak_rss_bytes)
-    }
-}
-
-/// What the operating system counted for a process.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    pub wall_s: f64,
-    pub user_s: f64,
-    pub system_s: f64,
-    pub peak_rss_bytes: u64,
-    pub disk_read_bytes: u64,
-    pub major_faults: u64,
-}
-
-impl Usage {
-    /// The account of this process and another that ran after it.
-    pub(crate) fn then(self, next: Self) -> Self {
-        Self {
-            wall_s: self.wall_s + next.wall_s,
-            user_s: self.user_s + next.user_s,
-            system_s: self.system_s + next.system_s,
-            peak_rss_bytes: self.peak_rss_bytes.max(next.peak_rss_bytes),
-            disk_read_bytes: self.disk_read_bytes + next.disk_read_bytes,
-            major_faults: self.major_faults + next.major_faults,
-        }
     }
 }
 

@@ -36,6 +36,10 @@ pub fn due(record: &Record) -> Vec<usize> {
         .collect()
 }
 
+pub fn is_finished(record: &Record) -> bool {
+    record.unchecked().next().is_none() && due(record).is_empty()
+}
+
 /// The seconds of passes after which no new pair of rounds starts.
 pub fn budget_s(record: &Record) -> Option<f64> {
     let rules = &record.plan.rules;

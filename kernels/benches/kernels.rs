@@ -4,10 +4,12 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use particle_kernels::attention::{KvCache, Queries};
+use particle_kernels::attention::{KvPages, Queries};
 use particle_kernels::projection::Inputs;
 use particle_kernels::registry::{ATTENTIONS, PROJECTIONS, ROUTINGS, Variant};
-use particle_kernels::{Activations, Format, Isa, KvType, Matrix, Pool};
+use particle_kernels::{
+    Activations, AttentionShape, Batch, Format, Isa, KvType, Matrix, PAGE, Pool, Rope, RopeStyle, Segment,
+};
 
 /// Larger than a processor's caches, so that weights come from memory as they do in a model.
 const MATRIX_BYTES: usize = 192 << 20;
@@ -56,14 +58,20 @@ fn attention(criterion: &mut Criterion) {
     for (&kv_type, heads, tokens) in
         KvType::ALL.iter().flat_map(|kv_type| [(kv_type, 8, 1), (kv_type, 64, 1), (kv_type, 8, 32)])
     {
-        let (mut cache, stored) =
-            (KvCache::new(kv_type, kv_heads, size, context).unwrap(), floats(context + 2 * kv_heads * size));
-        cache.store(&mut pool, 0..context, |position| &stored[position..]);
+        let rope = Rope::new(RopeStyle::Halves, 1e4, size);
+        let mut pages =
+            KvPages::new(kv_type, &[AttentionShape { heads, kv_heads, head_size: size, rope, scale: 0.125 }]);
+        let table = Vec::from_iter(0..context / PAGE);
+        table.iter().for_each(|&page| pages.open(page, None).unwrap());
+        let stored = floats(context + 2 * kv_heads * size);
+        let segments = vec![Segment { position: 0, tokens: context, wanted: 0, pages: table.clone() }];
+        pages.store(&mut pool, 0, &Batch { segments, is_prefill: false }, |position| &stored[position..]).unwrap();
+        let cache = pages.cache(0, &table);
         let (values, mut out) = (floats(tokens * heads * size), vec![0.0; tokens * heads * size]);
         let queries =
             Queries { values: &values, stride: heads * size, tokens, heads, position: context - tokens, scale: 0.125 };
         let mut group = criterion.benchmark_group(format!("attention/{kv_type}/{heads}-heads/{tokens}-tokens"));
-        group.throughput(Throughput::BytesDecimal(KvCache::bytes(kv_type, kv_heads, size, context) as u64));
+        group.throughput(Throughput::BytesDecimal((table.len() * pages.page_bytes()) as u64));
         for (name, attend, isa) in runs(ATTENTIONS.all()) {
             group.bench_function(name, |bencher| {
                 bencher.iter(|| attend(&mut pool, isa, &queries, &cache, black_box(&mut out)))

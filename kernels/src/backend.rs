@@ -1,10 +1,13 @@
 //! The operations that a forward pass is made of.
+//!
+//! They may be queued: only those that return values, and [`Backend::finish`], must wait.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::gpu::Bus;
-use crate::{Choice, Matrix, Memory, Pick, Pool, Result};
+use crate::grouping::{Grouper, Job, Part, Split};
+use crate::routing::Routes;
+use crate::{Batch, Choice, Ffn, Matrix, Memory, Pick, Pool, QkNorms, Result, Router};
 
 /// A back end's working values, one row for each token of the batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,65 +17,93 @@ pub enum Buffer {
     /// Queries, keys, then values.
     Qkv,
     Attended,
-    /// What the router ranks experts by: their scores plus the selection bias.
-    Ranking,
 }
 
-/// `down(silu(gate(x)) * up(x))`.
-#[derive(Clone, Debug)]
-pub struct Ffn {
-    pub gate: Matrix,
-    pub up: Matrix,
-    pub down: Matrix,
+/// Norms, mixers, routers and the head.
+pub trait Dense {
+    /// Starts a batch. `Residual = embeddings`.
+    fn begin(&mut self, batch: Batch, embeddings: &[f32]) -> Result<()>;
+
+    /// `Normed = rms_norm(Residual) * weights`.
+    fn normalize(&mut self, weights: &Matrix) -> Result<()>;
+
+    /// `Qkv = parts × Normed`, from one fused matrix or three.
+    fn project_qkv(&mut self, layer: usize, parts: &[Matrix]) -> Result<()>;
+
+    /// Normalizes and rotates queries and keys, stores keys and values, and sets `Attended`.
+    /// With `narrow`, the batch is [narrowed](Batch::narrow) once they are stored.
+    fn attend(&mut self, layer: usize, norms: Option<&QkNorms>, narrow: bool) -> Result<()>;
+
+    /// `Residual += residual_scale * weights × Attended`.
+    fn add_projection(&mut self, weights: &Matrix) -> Result<()>;
+
+    /// Chooses each token's experts from `Normed`.
+    fn route(&mut self, router: &Router) -> Result<()>;
+
+    /// What `router` would choose from `rms_norm(Residual) * norm`. Changes no buffer and no route.
+    fn route_early(&mut self, norm: &Matrix, router: &Router) -> Result<Vec<Pick>>;
+
+    /// `logit_scale * head × Normed` for at most [`crate::Capacity::LOGIT_ROWS`] rows. With `greedy` there is one, and
+    /// only its largest logit need be right.
+    fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>>;
+
+    fn read(&mut self, buffer: Buffer) -> Result<&[f32]>;
 }
 
-impl Ffn {
-    pub fn matrices(&self) -> [&Matrix; 3] {
-        [&self.gate, &self.up, &self.down]
+pub struct Logits<'a> {
+    pub values: &'a [f32],
+    /// Whether they were [pruned](crate::pruning), and all but the largest may be anywhere below it.
+    pub is_pruned: bool,
+}
+
+/// FFNs, on `Normed` and the routes of the last [`Dense::route`].
+pub trait Experts {
+    /// Their scores and ranking are valid only `with_scores`, since a GPU has to fetch those.
+    fn routes(&mut self, with_scores: bool) -> Result<&Routes>;
+
+    /// Replaces the picks: `top_k` for each token. The mixture weights still come from the router's scores.
+    fn set_picks(&mut self, experts: &[u32]) -> Result<()>;
+
+    /// The rows of the batch.
+    fn tokens(&self) -> usize;
+
+    fn grouper(&self) -> Grouper;
+
+    /// One dispatch. No expert may have two jobs in it.
+    fn run_jobs(&mut self, jobs: &[Job], split: Split) -> Result<()>;
+
+    /// Runs the picked ones of `experts`, which are all in memory, and the shared expert.
+    fn run_resident(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<()> {
+        run_in_groups(self, experts, shared)
     }
 
-    /// One expert of a bank, whose matrices hold the rows of all `experts` one after another.
-    pub fn expert(&self, index: usize, experts: usize) -> Ffn {
-        let [gate, up, down] = self.matrices().map(|matrix| matrix.part(index, experts));
-        Ffn { gate, up, down }
+    /// `Residual += residual_scale * (the weighted routed outputs in rank order + the shared output)`.
+    fn combine(&mut self, routed: bool, shared: bool) -> Result<()>;
+}
+
+pub(crate) fn run_in_groups(
+    backend: &mut (impl Experts + ?Sized),
+    experts: &[Ffn],
+    shared: Option<&Ffn>,
+) -> Result<()> {
+    let mut jobs = Vec::new();
+    if !experts.is_empty() {
+        let routes = backend.routes(false)?;
+        let job =
+            |(expert, ffn)| Job { expert: Some(expert), ffn, part: Part::Whole, tokens: routes.tokens_of(expert) };
+        jobs.extend(experts.iter().enumerate().map(job).filter(|job| job.tokens > 0));
     }
+    let tokens = backend.tokens();
+    jobs.extend(shared.map(|ffn| Job { expert: None, ffn, part: Part::Whole, tokens }));
+    while !jobs.is_empty() {
+        let (taken, split) = backend.grouper().take(&mut jobs, 0, 0)?;
+        backend.run_jobs(&taken, split)?;
+    }
+    Ok(())
 }
 
-/// An FFN and the tokens that go through it: those routed to `expert`, or all of them if that is `None`.
-#[derive(Clone, Debug)]
-pub struct Job {
-    pub expert: Option<usize>,
-    pub ffn: Ffn,
-}
-
-#[derive(Clone, Debug)]
-pub struct Router {
-    pub weights: Matrix,
-    /// Changes which experts are chosen, but not their mixture weights.
-    pub bias: Option<Matrix>,
-}
-
-/// A job for each picked expert, then one for the shared expert.
-pub(crate) fn picked_jobs(picks: &[Pick], ffn_of: &dyn Fn(usize) -> Ffn, shared: Option<&Ffn>) -> Vec<Job> {
-    let mut picked: Vec<_> = picks.iter().map(|pick| pick.expert as usize).collect();
-    picked.sort_unstable();
-    picked.dedup();
-    let routed = picked.into_iter().map(|expert| Job { expert: Some(expert), ffn: ffn_of(expert) });
-    routed.chain(shared.map(|ffn| Job { expert: None, ffn: ffn.clone() })).collect()
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct DeviceTime {
-    /// What a GPU spent on its queue, by its own clock.
-    pub busy_s: f64,
-    /// What the host spent waiting for that.
-    pub wait_s: f64,
-}
-
-/// Runs a batch of tokens through a model, one operation at a time, and keeps the KV cache.
-///
-/// Operations may be queued: only those that return values, and [`Backend::finish`], must wait.
-pub trait Backend: Send {
+/// One device: its operations, and the memory that they work in.
+pub trait Backend: Dense + Experts + Send {
     /// The kernels in use, with every default filled in.
     fn choice(&self) -> &Choice;
 
@@ -89,84 +120,16 @@ pub trait Backend: Send {
         Ok(None)
     }
 
+    /// Gives memory to a KV page, which holds [`crate::PAGE`] positions of all layers. Callers use the lowest numbers.
+    fn open_page(&mut self, page: usize, copy_of: Option<usize>) -> Result<()>;
+
+    fn close_page(&mut self, _page: usize) {}
+
     /// During a rehearsal, operations compute nothing, and its end compiles the kernels that they need, all at once.
     /// Returns whether the back end has any use for one.
     fn rehearse(&mut self, _on: bool) -> Result<bool> {
         Ok(false)
     }
-
-    /// Since the last call. `None` unless the back end is a GPU.
-    fn take_device_time(&mut self) -> Option<DeviceTime> {
-        None
-    }
-
-    /// Starts a batch whose first token is at `position`. `Residual = embeddings`.
-    fn begin(&mut self, position: usize, embeddings: &[f32]) -> Result<()>;
-
-    /// `Normed = rms_norm(Residual) * weights`.
-    fn normalize(&mut self, weights: &Matrix) -> Result<()>;
-
-    /// `Qkv = parts × Normed`, from one fused matrix or three.
-    fn project_qkv(&mut self, parts: &[Matrix]) -> Result<()>;
-
-    /// Normalizes queries and keys in runs as long as their `norms`, rotates them and stores keys and values.
-    /// Then drops the first `skip` tokens from the batch, and sets `Attended` for the rest, if any.
-    fn attend(&mut self, layer: usize, norms: Option<&[Matrix; 2]>, skip: usize) -> Result<()>;
-
-    /// `Residual += residual_scale * weights × Attended`.
-    fn add_projection(&mut self, weights: &Matrix) -> Result<()>;
-
-    /// Chooses each token's experts from `Normed`.
-    fn route(&mut self, router: &Router) -> Result<()>;
-
-    /// The choice of the last [`Backend::route`]: `top_k` for each token, the best first.
-    fn picks(&mut self) -> Result<&[Pick]>;
-
-    /// Replaces that choice. The mixture weights still come from this back end's scores.
-    fn pin_picks(&mut self, experts: &[u32]) -> Result<()>;
-
-    /// What `router` would choose from `rms_norm(Residual) * norm`. Changes no buffer and no pick.
-    fn predict(&mut self, norm: &Matrix, router: &Router) -> Result<Vec<Pick>>;
-
-    /// The first half of each job, which needs only its gate and up matrices.
-    fn expand(&mut self, jobs: &[Job]) -> Result<()>;
-
-    /// The second half, which needs only the down matrix.
-    fn contract(&mut self, jobs: &[Job]) -> Result<()>;
-
-    /// Both halves for every picked expert of a resident bank of `experts`, and for the shared expert.
-    fn run_bank(&mut self, bank: &Ffn, experts: usize, shared: Option<&Ffn>) -> Result<()> {
-        self.run_picked(&|expert| bank.expert(expert, experts), shared)
-    }
-
-    /// The same for resident experts that lie anywhere.
-    fn run_picked(&mut self, ffn_of: &dyn Fn(usize) -> Ffn, shared: Option<&Ffn>) -> Result<()> {
-        let jobs = picked_jobs(self.picks()?, ffn_of, shared);
-        self.run_jobs(&jobs)
-    }
-
-    /// Both halves: of all jobs in two dispatches if experts are grouped, otherwise one job after another.
-    fn run_jobs(&mut self, jobs: &[Job]) -> Result<()> {
-        for jobs in jobs.chunks(if self.choice().grouped_experts { jobs.len().max(1) } else { 1 }) {
-            self.expand(jobs)?;
-            self.contract(jobs)?;
-        }
-        Ok(())
-    }
-
-    /// `Residual += residual_scale * (the weighted routed outputs in rank order + the shared output)`.
-    fn combine(&mut self, routed: bool, shared: bool) -> Result<()>;
-
-    /// `logit_scale * head × Normed` for some tokens, at most [`crate::Capacity::LOGIT_ROWS`].
-    fn logits(&mut self, head: &Matrix, tokens: Range<usize>) -> Result<&[f32]>;
-
-    /// [`Backend::logits`] for one token, of which only the largest need be right: the others may be anywhere below
-    /// it. Also returns whether any were [pruned](crate::pruning) in that way.
-    fn greedy_logits(&mut self, head: &Matrix, token: usize) -> Result<(&[f32], bool)> {
-        Ok((self.logits(head, token..token + 1)?, false))
-    }
-
-    fn read(&mut self, buffer: Buffer) -> Result<&[f32]>;
 
     /// Waits for everything queued, after which the weights it used may be overwritten.
     fn finish(&mut self) -> Result<()> {
@@ -180,4 +143,26 @@ pub trait Backend: Send {
     fn pool(&mut self) -> Option<&mut Pool> {
         None
     }
+
+    /// Since the last call. `None` unless the back end is a GPU.
+    fn take_device_time(&mut self) -> Option<DeviceTime> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct DeviceTime {
+    /// What a GPU spent on its queue, by its own clock.
+    pub busy_s: f64,
+    /// What the host spent waiting for that.
+    pub wait_s: f64,
+}
+
+/// Carries experts to a GPU that has memory of its own, on several threads at once and beside its kernels.
+pub trait Bus: Send + Sync {
+    /// Locks pages in place for the bus's life, which lets it read them at full speed.
+    fn pin(&self, memory: &Arc<Memory>) -> Result<()>;
+
+    /// Copies `bytes` to the GPU's copy of some slots, at the host address `to`. No kernel may be using that part.
+    fn send(&self, bytes: &[u8], to: *const u8) -> Result<()>;
 }

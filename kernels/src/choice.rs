@@ -40,24 +40,54 @@ impl Activations {
     pub fn with(self, format: crate::Format) -> Activations {
         if format.is_quantized() { self } else { Activations::F32 }
     }
+}
 
-    /// What ran instead, if anything did, given whether float weights and quantized weights were multiplied.
-    pub(crate) fn fallback(self, [floats, quantized]: [bool; 2]) -> Option<(&'static str, String)> {
-        let ran = if quantized { "q8, and f32 with float weights" } else { "f32" };
-        (self == Activations::Q8 && floats).then(|| ("activations", ran.to_string()))
+/// The kinds of weights that have been multiplied.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct FormatsSeen {
+    floats: bool,
+    quantized: bool,
+}
+
+impl FormatsSeen {
+    pub fn note(&mut self, format: crate::Format) {
+        *(if format.is_quantized() { &mut self.quantized } else { &mut self.floats }) = true;
+    }
+
+    /// What ran in place of `activations`, if anything did.
+    pub fn fallback(self, activations: Activations) -> Option<(&'static str, String)> {
+        let ran = if self.quantized { "q8, and f32 with float weights" } else { "f32" };
+        (activations == Activations::Q8 && self.floats).then(|| ("activations", ran.to_string()))
     }
 }
 
-named_enum!(KvType { F32 = "f32", F16 = "f16" });
+named_enum!(KvType {
+    F32 = "f32",
+    F16 = "f16",
+    /// 8-bit integers, with an F16 scale for every 32 values of a head.
+    Q8_0 = "q8_0",
+});
 
 impl KvType {
-    pub fn bytes(self) -> usize {
+    /// The values of a head that share a scale.
+    pub const GROUP: usize = 32;
+
+    /// Of one value, without any scale.
+    pub fn element_bytes(self) -> usize {
         match self {
             KvType::F32 => 4,
             KvType::F16 => 2,
+            KvType::Q8_0 => 1,
         }
     }
+
+    /// The scales of one key, or of one value.
+    pub fn scales(self, head_size: usize) -> usize {
+        if self == KvType::Q8_0 { head_size.div_ceil(KvType::GROUP) } else { 0 }
+    }
 }
+
+named_enum!(Axis { Projection = "projection", Attention = "attention", Routing = "routing", Grouping = "grouping" });
 
 /// Variants go by their names in the registry. `None` asks for the back end's fastest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,7 +97,7 @@ pub struct Choice {
     pub ffn: Option<&'static str>,
     pub attention: Option<&'static str>,
     pub routing: Option<&'static str>,
-    pub grouped_experts: bool,
+    pub grouping: Option<&'static str>,
     pub activations: Activations,
     pub kv_type: KvType,
     pub isa: Option<&'static str>,
@@ -75,13 +105,16 @@ pub struct Choice {
 }
 
 impl Choice {
+    /// The grouping that runs one expert at a time.
+    pub const UNGROUPED: &str = "single";
+
     pub fn fastest(threads: usize) -> Choice {
         Choice {
             projection: None,
             ffn: None,
             attention: None,
             routing: None,
-            grouped_experts: true,
+            grouping: None,
             activations: Activations::Q8,
             kv_type: KvType::F16,
             isa: None,
@@ -96,7 +129,7 @@ impl Choice {
             ffn: reference,
             attention: reference,
             routing: reference,
-            grouped_experts: false,
+            grouping: Some(Choice::UNGROUPED),
             activations: Activations::F32,
             kv_type: KvType::F32,
             ..Choice::fastest(threads)

@@ -5,12 +5,16 @@
 
 pub mod attention;
 mod backend;
+mod batch;
 mod choice;
 pub mod cpu;
 mod format;
 pub mod gpu;
+pub mod grouping;
+mod layer;
 pub mod math;
-mod memory;
+mod matrix;
+mod os;
 pub mod parallel;
 pub mod plain;
 mod pool;
@@ -23,15 +27,19 @@ pub mod sha256;
 mod shape;
 pub mod simd;
 pub mod validate;
+mod variant;
 
-pub use backend::{Backend, Buffer, DeviceTime, Ffn, Job, Router};
+pub use backend::{Backend, Buffer, Bus, Dense, DeviceTime, Experts, Logits};
+pub use batch::{Batch, PAGE, Segment};
 pub use choice::{Activations, Choice, Device, KvType};
 pub use format::Format;
-pub use memory::{Matrix, Memory};
+pub use layer::{Attention, FeedForward, Ffn, Layer, Mixer, QkNorms, Routed, Router};
+pub use matrix::Matrix;
+pub use os::Memory;
 pub use pool::Pool;
 pub use quantize::Quantizer;
 pub use routing::Pick;
-pub use shape::{Capacity, Gating, Mixture, Rope, RopeStyle, Shape};
+pub use shape::{AttentionShape, Capacity, Gating, Mixture, Rope, RopeStyle, Shape};
 pub use simd::Isa;
 
 /// A back end that is missing, out of memory or asked for a kernel that it lacks.

@@ -109,10 +109,10 @@ pub fn add_scaled(out: &mut [f32], scale: f32, values: &[f32]) {
     }
 }
 
-/// Rotates the leading pairs of one head. `turns` holds a cosine for each pair, then a sine for each.
+/// Rotates the leading pairs of one head. `cos_sin` holds a cosine for each pair, then a sine for each.
 #[inline(always)]
-pub fn rotate(head: &mut [f32], turns: &[f32], style: RopeStyle) {
-    let (cosines, sines) = turns.split_at(turns.len() / 2);
+pub fn rotate(head: &mut [f32], cos_sin: &[f32], style: RopeStyle) {
+    let (cosines, sines) = cos_sin.split_at(cos_sin.len() / 2);
     let turn = |x: f32, y: f32, cosine: f32, sine: f32| (x * cosine - y * sine, x * sine + y * cosine);
     match style {
         RopeStyle::Neighbours => {

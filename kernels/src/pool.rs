@@ -96,6 +96,19 @@ impl Pool {
         });
     }
 
+    /// Calls `work` with each of `items`, and with the calling thread's own element of `states`.
+    pub fn for_each_with<S: Send, T: Send>(
+        &mut self,
+        states: &mut [S],
+        items: &mut [T],
+        work: impl Fn(&mut S, &mut T) + Sync,
+    ) {
+        let tasks = items.len();
+        let items = Disjoint::new(items);
+        // SAFETY: each task has its own item.
+        self.run_with(states, tasks, |state, task, _| work(state, unsafe { &mut items.get(task..task + 1)[0] }));
+    }
+
     /// Returns once every thread is spinning, as it is between the steps of a token, or after [`WAKING`].
     pub fn wake(&mut self) {
         let threads = self.threads() as u64;
@@ -146,7 +159,7 @@ impl Shared {
                 }
                 self.seats[seat].0.parked.store(false, SeqCst);
             }
-            if let Ok(state) = self.state.fetch_update(SeqCst, SeqCst, |state| is_new(state).then_some(state + 1)) {
+            if let Ok(state) = self.state.try_update(SeqCst, SeqCst, |state| is_new(state).then_some(state + 1)) {
                 last_step = state / STEP;
                 // SAFETY: this thread counts as inside, so the caller is still in `dispatch`, which owns the work.
                 self.drain(seat, unsafe { *self.work.load(Relaxed).cast::<Work>() });
@@ -159,7 +172,7 @@ impl Shared {
     fn drain(&self, seat: usize, work: Work) {
         let take = |from: usize, change: u64| {
             let update = |run: u64| (run as u32 != (run >> 32) as u32).then_some(run.wrapping_add(change));
-            let run = self.seats[from].0.run.fetch_update(Relaxed, Relaxed, update).ok()?;
+            let run = self.seats[from].0.run.try_update(Relaxed, Relaxed, update).ok()?;
             Some(run as u32 as usize..(run >> 32) as usize)
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {

@@ -5,16 +5,12 @@ pub struct Shape {
     pub layers: usize,
     pub hidden: usize,
     pub vocabulary: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
+    /// One for each layer.
+    pub attention: Vec<AttentionShape>,
     /// The widest FFN that every token goes through: a dense layer's, or a shared expert.
     pub shared_width: usize,
     pub mixture: Mixture,
-    pub rope: Rope,
     pub norm_epsilon: f32,
-    /// Multiplies each query-key product.
-    pub attention_scale: f32,
     /// Multiplies what attention and the FFN add to the residual stream.
     pub residual_scale: f32,
     /// Multiplies the logits.
@@ -22,6 +18,49 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// The largest of a size that may differ from layer to layer.
+    pub fn widest(&self, width: fn(&AttentionShape) -> usize) -> usize {
+        self.attention.iter().map(width).max().unwrap_or(0)
+    }
+
+    /// Each RoPE once: layers that have the same share a batch's angles.
+    pub fn ropes(&self) -> Vec<&Rope> {
+        let mut ropes = Vec::new();
+        for attention in &self.attention {
+            if !ropes.contains(&&attention.rope) {
+                ropes.push(&attention.rope);
+            }
+        }
+        ropes
+    }
+
+    /// For each layer, its index in [`Shape::ropes`].
+    pub(crate) fn rope_indices(&self) -> Vec<usize> {
+        let ropes = self.ropes();
+        self.attention.iter().filter_map(|attention| ropes.iter().position(|&rope| *rope == attention.rope)).collect()
+    }
+
+    /// Working memory for each token of a batch.
+    pub fn scratch_per_token(&self) -> usize {
+        let Mixture { experts, top_k, width, .. } = self.mixture;
+        let angles: usize = self.ropes().into_iter().map(Rope::width).sum();
+        let attention = self.widest(AttentionShape::qkv_width) + self.widest(AttentionShape::query_width) + angles;
+        4 * (4 * self.hidden + attention + self.shared_width + top_k * (width + self.hidden + 4) + 3 * experts)
+    }
+}
+
+/// Grouped-query attention in one layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttentionShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub rope: Rope,
+    /// Multiplies each query-key product.
+    pub scale: f32,
+}
+
+impl AttentionShape {
     pub fn query_width(&self) -> usize {
         self.heads * self.head_size
     }
@@ -32,13 +71,6 @@ impl Shape {
 
     pub fn qkv_width(&self) -> usize {
         self.query_width() + 2 * self.kv_width()
-    }
-
-    /// Working memory for each token of a batch.
-    pub fn scratch_per_token(&self) -> usize {
-        let Mixture { experts, top_k, width, .. } = self.mixture;
-        let attention = self.qkv_width() + self.query_width() + 2 * self.rope.frequencies.len();
-        4 * (4 * self.hidden + attention + self.shared_width + top_k * (width + self.hidden + 4) + 3 * experts)
     }
 }
 
@@ -83,12 +115,18 @@ impl Rope {
         Rope { style, frequencies: (0..dimensions / 2).map(frequency).collect() }
     }
 
+    /// Of what [`Rope::cos_sin`] writes.
+    pub fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
     /// Writes each pair's cosine, then each pair's sine. Angles are in `f64`, which long contexts need.
-    pub fn turns(&self, position: usize, out: &mut [f32]) {
+    pub fn cos_sin(&self, position: usize, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
             let (y, x) = (position as f64 * frequency).sin_cos();
-            (*cosine, *sine) = (x as f32, y as f32);
+            *cosine = x as f32;
+            *sine = y as f32;
         }
     }
 }
@@ -96,8 +134,10 @@ impl Rope {
 /// The most that a back end will be asked to hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
-    /// Positions in the KV cache.
+    /// Positions in one sequence.
     pub context: usize,
+    /// KV pages that are sure to be used. More may be opened.
+    pub pages: usize,
     /// Tokens in a batch.
     pub batch: usize,
 }

@@ -206,7 +206,7 @@ fn the_metrics_of_a_conversation_hold_every_turn_in_a_file_and_in_a_pipe() {
         |path: &str| stdout(desk.command(&format!("{RUN} -i --metrics-json {path}")).write_stdin("a\nb\nc\n"));
     let piped = converse("/dev/stdout");
     converse("metrics");
-    for text in [piped[piped.rfind("{\"schema_version").unwrap()..].as_bytes(), &desk.read("metrics")] {
+    for text in [&piped.as_bytes()[piped.rfind("{\"schema_version").unwrap()..], &desk.read("metrics")] {
         let metrics: serde_json::Value = serde_json::from_slice(text).unwrap();
         assert!(metrics["turns"].as_array().unwrap().len() == 3 && metrics["kernels"]["backend"].is_string());
     }

@@ -20,7 +20,7 @@ pub struct Site {
 pub fn sites(model: &Model) -> Vec<Site> {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
     let layers = model.weights.layers.len();
-    let first_routed = model.weights.layers.iter().position(|layer| layer.routed.is_some());
+    let first_routed = model.weights.layers.iter().position(|layer| layer.feed_forward.routed.is_some());
     let site = |&(name, operation, fault): &(&'static str, &'static str, Fault)| {
         let drawn = random.random_range(first_routed.unwrap_or(0)..layers);
         let layer = match (operation, fault) {

@@ -1,10 +1,6 @@
-//! Which expert is in which slot of one layer. Pure bookkeeping: the live store and trace replay both use it, and no
-//! decision depends on when a read finishes.
+//! Which expert is in which slot of one layer, and which makes room for another.
 
-use crate::settings::CachePolicy;
-
-/// Tokens after which decayed LFU counts a use half.
-const HALF_LIFE: f64 = 16.0;
+use particle_kernels::routing::DROPPED;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
@@ -28,45 +24,31 @@ pub struct Schedule {
     pub misses: Vec<Load>,
 }
 
-pub struct Cache {
-    policy: CachePolicy,
-    pub top_k: usize,
+#[derive(Clone)]
+pub struct ExpertCache {
+    top_k: usize,
     pub contents: Vec<Content>,
-    /// What keeping each expert is worth.
+    /// What keeping each expert is worth, as the policy last said.
     pub values: Vec<f64>,
-    uses: Vec<f64>,
-    clock: f64,
 }
 
-impl Cache {
-    pub fn new(policy: CachePolicy, experts: usize, top_k: usize, slots: usize) -> Cache {
-        let (values, uses) = (vec![0.0; experts], vec![0.0; experts]);
-        Cache { policy, top_k, contents: vec![Content::Empty; slots], values, uses, clock: 0.0 }
+impl ExpertCache {
+    pub fn new(experts: usize, top_k: usize, slots: usize) -> ExpertCache {
+        ExpertCache { top_k, contents: vec![Content::Empty; slots], values: vec![0.0; experts] }
     }
 
     pub fn clear(&mut self) {
-        let lent = self.contents.iter().map(|&content| if content == Content::Lent { content } else { Content::Empty });
-        *self = Cache { contents: lent.collect(), ..Cache::new(self.policy, self.values.len(), self.top_k, 0) };
+        self.contents
+            .iter_mut()
+            .filter(|content| **content != Content::Lent)
+            .for_each(|content| *content = Content::Empty);
     }
 
-    /// Learns from the picks of some tokens, `top_k` each.
-    pub fn observe(&mut self, picks: &[u32]) {
-        let decay = 0.5f64.powf(1.0 / HALF_LIFE);
-        for token in picks.chunks(self.top_k) {
-            self.clock += 1.0;
-            if self.policy == CachePolicy::DecayedLfu {
-                self.values.iter_mut().for_each(|value| *value *= decay);
-            }
-            for expert in token.iter().map(|&expert| expert as usize) {
-                self.uses[expert] += 1.0;
-                self.values[expert] = match self.policy {
-                    CachePolicy::Lru => self.clock,
-                    // The clock only breaks ties.
-                    CachePolicy::Lfu => self.uses[expert] + self.clock * 1e-9,
-                    CachePolicy::DecayedLfu => self.values[expert] + 1.0,
-                };
-            }
-        }
+    /// The experts that have a slot.
+    pub fn held(&self) -> impl Iterator<Item = u32> {
+        self.contents
+            .iter()
+            .filter_map(|content| if let Content::Expert(expert) = content { Some(*expert as u32) } else { None })
     }
 
     fn value_in(&self, slot: usize) -> f64 {
@@ -89,9 +71,9 @@ impl Cache {
     }
 
     /// A flag for each expert.
-    pub fn marks(&self, experts: &[u32]) -> Vec<bool> {
+    pub fn marks(&self, experts: impl IntoIterator<Item = u32>) -> Vec<bool> {
         let mut marks = vec![false; self.values.len()];
-        experts.iter().for_each(|&expert| marks[expert as usize] = true);
+        experts.into_iter().filter(|&expert| expert != DROPPED).for_each(|expert| marks[expert as usize] = true);
         marks
     }
 
@@ -135,7 +117,10 @@ impl Cache {
         let ranked = expected.iter().map(|&expert| expert as usize).enumerate();
         let absent = ranked.filter(|&(_, expert)| !self.contents.contains(&Content::Expert(expert)));
         let chosen = absent.filter(|&(rank, expert)| pays(rank, expert));
-        chosen.zip(self.victims(&self.marks(expected))).map(|((_, expert), slot)| Load { expert, slot }).collect()
+        chosen
+            .zip(self.victims(&self.marks(expected.iter().copied())))
+            .map(|((_, expert), slot)| Load { expert, slot })
+            .collect()
     }
 
     /// The exchange that would add the most value, and how much, if any would.
@@ -155,36 +140,5 @@ impl Cache {
         more.truncate(count.saturating_sub(lent.len()));
         more.iter().for_each(|&slot| self.contents[slot] = Content::Lent);
         more
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The cached experts after feeding batches of one pick a token.
-    fn cached_after(policy: CachePolicy, slots: usize, batches: &[&[u32]]) -> Vec<usize> {
-        let mut cache = Cache::new(policy, 8, 1, slots);
-        for picks in batches {
-            cache.observe(picks);
-            cache.schedule(&cache.marks(picks));
-        }
-        (0..8).filter(|&expert| cache.contents.contains(&Content::Expert(expert))).collect()
-    }
-
-    #[test]
-    fn each_policy_evicts_by_its_own_rule() {
-        let often_then_once: &[&[u32]] = &[&[0, 0, 0], &[1], &[2]];
-        assert_eq!(cached_after(CachePolicy::Lru, 2, often_then_once), [1, 2]);
-        assert_eq!(cached_after(CachePolicy::Lfu, 2, often_then_once), [0, 2]);
-        assert_eq!(cached_after(CachePolicy::DecayedLfu, 2, often_then_once), [0, 2]);
-        let long_ago: &[&[u32]] = &[&[0; 300], &[1; 200], &[2]];
-        assert_eq!(cached_after(CachePolicy::Lfu, 2, long_ago), [0, 2]);
-        assert_eq!(cached_after(CachePolicy::DecayedLfu, 2, long_ago), [1, 2]);
-    }
-
-    #[test]
-    fn a_prompt_leaves_its_most_used_experts_behind() {
-        assert_eq!(cached_after(CachePolicy::Lfu, 3, &[&[5, 5, 5, 0, 1, 1, 2, 3, 3, 3, 3, 7, 6]]), [1, 3, 5]);
     }
 }

@@ -26,6 +26,8 @@ pub struct Read {
     pub id: ExpertId,
     pub slot: usize,
     pub extent: Extent,
+    /// Whether its span holds any of the gate or up matrix, which are needed first.
+    pub has_gate_up: bool,
     /// The slot starts at `base` of `memory`.
     pub memory: Arc<Memory>,
     pub base: usize,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use particle_kernels::{Ffn, Memory};
 
-use super::cache::{Cache, Content, Load};
+use super::cache::{Content, ExpertCache, Load};
 use super::reader::Read;
 use super::source::{ExpertId, Placement, Source};
 use crate::metrics::Metrics;
-use crate::{Model, Result};
+use crate::{Error, Model, Result};
 
 #[derive(Clone, Default)]
 pub struct Slot {
@@ -16,7 +16,7 @@ pub struct Slot {
     pub expert: Option<(usize, Ffn)>,
     /// Reads that are queued or in flight: all, and those of the gate and up matrices.
     pub pending: usize,
-    pub pending_front: usize,
+    pub pending_gate_up: usize,
     /// Set until an expert that was read on a guess is first used.
     pub guess: Option<Guess>,
 }
@@ -30,7 +30,6 @@ pub struct Guess {
 }
 
 pub struct LayerSlots {
-    pub cache: Cache,
     pub slots: Vec<Slot>,
     layer: usize,
     pub memory: Arc<Memory>,
@@ -38,10 +37,8 @@ pub struct LayerSlots {
 }
 
 impl LayerSlots {
-    pub fn new(layer: usize, cache: Cache, slot_bytes: usize) -> Result<LayerSlots> {
-        let count = cache.contents.len();
+    pub fn new(layer: usize, count: usize, slot_bytes: usize) -> Result<LayerSlots> {
         Ok(LayerSlots {
-            cache,
             slots: vec![Slot::default(); count],
             layer,
             memory: Memory::zeroed(count * slot_bytes)?,
@@ -57,22 +54,34 @@ impl LayerSlots {
         Load { expert, slot }: Load,
         is_guess: bool,
         metrics: &mut Metrics,
-    ) -> Vec<Read> {
+    ) -> Result<Vec<Read>> {
         assert_eq!(self.slots[slot].pending, 0, "a slot is reused only after its reads");
-        let routed = model.weights.layers[self.layer].routed.as_ref().expect("a layer with slots has experts");
-        let (placement, base) = (Placement::of(model, &routed.experts[expert]), slot * self.slot_bytes);
-        let (id, ffn) =
-            (ExpertId { layer: self.layer, expert }, placement.ffn(&routed.experts[expert], &self.memory, base));
+        let routed =
+            model.weights.layers[self.layer].feed_forward.routed.as_ref().expect("a layer with slots has experts");
+        let id = ExpertId { layer: self.layer, expert };
+        let base = slot * self.slot_bytes;
+        let placement = Placement::of(model, &routed.experts[expert]);
+        let ffn = placement.ffn(&routed.experts[expert], &self.memory, base);
         let extents = source.reads(id, placement);
-        let (before, reads) = (self.vacate(slot, metrics), extents.len());
+        // Each span becomes a `&mut` on a thread of its own.
+        let ends = extents.iter().flat_map(|extent| [extent.span.start, extent.span.end]);
+        if extents.is_empty() || !ends.chain([self.slot_bytes]).is_sorted() {
+            return Err(Error::Invalid("a source's reads of an expert must lie in its slot, one after another".into()));
+        }
+
+        let before = self.vacate(slot, metrics);
         let evicts = before.as_ref().filter(|_| source.parks()).map(|&(expert, _)| ExpertId { expert, ..id });
+        let reads = Vec::from_iter(extents.into_iter().map(|extent| {
+            let has_gate_up = base + extent.span.start < ffn.up.span().end;
+            Read { id, slot, extent, has_gate_up, memory: self.memory.clone(), base, evicts }
+        }));
         self.slots[slot] = Slot {
             expert: Some((expert, ffn)),
-            pending: reads,
-            pending_front: extents.iter().filter(|extent| extent.is_front).count(),
-            guess: is_guess.then_some(Guess { reads, bytes_read: 0, before }),
+            pending: reads.len(),
+            pending_gate_up: reads.iter().filter(|read| read.has_gate_up).count(),
+            guess: is_guess.then_some(Guess { reads: reads.len(), bytes_read: 0, before }),
         };
-        extents.into_iter().map(|extent| Read { id, slot, extent, memory: self.memory.clone(), base, evicts }).collect()
+        Ok(reads)
     }
 
     fn vacate(&mut self, slot: usize, metrics: &mut Metrics) -> Option<(usize, Ffn)> {
@@ -87,7 +96,7 @@ impl LayerSlots {
     pub fn settle(&mut self, read: &Read, filled: bool) {
         let slot = &mut self.slots[read.slot];
         slot.pending -= 1;
-        slot.pending_front -= usize::from(read.extent.is_front);
+        slot.pending_gate_up -= usize::from(read.has_gate_up);
         if !filled {
             slot.expert = None;
         } else if let Some(guess) = &mut slot.guess {
@@ -108,14 +117,11 @@ impl LayerSlots {
                 slot.expert = guess.before;
             }
         }
-        if !reads.is_empty() {
-            self.resync();
-        }
     }
 
     /// Makes the bookkeeping say what the slots really hold.
-    pub fn resync(&mut self) {
-        for (content, slot) in self.cache.contents.iter_mut().zip(&self.slots) {
+    pub fn resync(&self, cache: &mut ExpertCache) {
+        for (content, slot) in cache.contents.iter_mut().zip(&self.slots) {
             if *content != Content::Lent {
                 *content = slot.expert.as_ref().map_or(Content::Empty, |&(expert, _)| Content::Expert(expert));
             }
@@ -129,8 +135,7 @@ impl LayerSlots {
     }
 
     /// No read may be pending and no kernel running, for this and for [`LayerSlots::clear`].
-    pub fn lend(&mut self, count: usize, source: &dyn Source, metrics: &mut Metrics) {
-        let lent = self.cache.lend(count);
+    pub fn lend(&mut self, lent: Vec<usize>, source: &dyn Source, metrics: &mut Metrics) {
         if source.parks() {
             source.park(&Vec::from_iter(lent.iter().filter_map(|&slot| self.held(slot))));
         }
@@ -144,6 +149,5 @@ impl LayerSlots {
 
     pub fn clear(&mut self, metrics: &mut Metrics) {
         (0..self.slots.len()).for_each(|slot| drop(self.vacate(slot, metrics)));
-        self.cache.clear();
     }
 }

@@ -1,21 +1,20 @@
 //! Where an expert's bytes are, and how they get into a slot.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use particle_kernels::{Ffn, Job, Memory, Pool};
+use particle_kernels::grouping::Job;
+use particle_kernels::{Ffn, Memory, Pool};
 
-use crate::mapped::MappedFile;
+use super::health::Health;
+pub use super::id::ExpertId;
 use crate::metrics::Metrics;
+use crate::os::io::{BLOCK, bypass_cache, drop_cached, read_at_least, turn_off_read_ahead};
+use crate::os::mapped::MappedFile;
 use crate::settings::Io;
-use crate::tier::Health;
 use crate::{Error, Model, Result};
 
-/// Uncached reads need their offset, length and address aligned to the disk's block, which is never larger.
-pub(crate) const BLOCK: usize = 4096;
 /// Slots are whole pages on every system, and matrices no further apart than this are read together.
 const PAGE: usize = 16384;
 /// A read of this size takes in no further matrix: apart, they are in flight together and each is computed on arrival.
@@ -29,8 +28,6 @@ pub struct Extent {
     pub bytes: Range<usize>,
     /// Where those blocks go in the slot.
     pub span: Range<usize>,
-    /// Whether it holds the gate or up matrix, which are needed first.
-    pub is_front: bool,
 }
 
 impl Extent {
@@ -61,7 +58,6 @@ impl Placement {
                 shard,
                 bytes: bytes.clone(),
                 span: at..at,
-                is_front: index < 2,
             });
             extent.bytes.end = bytes.end;
             extent.span.end = extent.span.start + (bytes.end - extent.start()).next_multiple_of(BLOCK);
@@ -87,10 +83,12 @@ impl Placement {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ExpertId {
-    pub layer: usize,
-    pub expert: usize,
+/// Jobs that are about to run. Only this crate can look inside, since they lead to slots that are being written.
+pub struct Unchecked<'a> {
+    pub(crate) layer: usize,
+    pub(crate) jobs: &'a [Job<'a>],
+    pub(crate) pool: &'a mut Pool,
+    pub(crate) metrics: &'a mut Metrics,
 }
 
 /// Supplies experts' bytes, on several threads at once.
@@ -101,14 +99,14 @@ pub trait Source: Send + Sync {
     /// The read method in use, which may not be the one asked for.
     fn io(&self) -> Io;
 
-    /// The reads that put an expert in its place. They must be passed to [`Source::read`] as they are.
+    /// The reads that put an expert in its place. Their spans must lie in the slot, one after another.
     fn reads(&self, _id: ExpertId, placement: Placement) -> Vec<Extent> {
         placement.extents
     }
 
-    /// Verifies, on the compute threads, the jobs that are about to be expanded and contracted. From the first call
-    /// on, [`Source::read`] may leave its checks to this, so every later job must come here too.
-    fn check(&self, _layer: usize, _jobs: [&[Job]; 2], _pool: &mut Pool, _metrics: &mut Metrics) -> Result<()> {
+    /// Verifies a dispatch's weights on the compute threads. From the first call on, [`Source::read`] may leave its
+    /// checks to this, so every later job must come here too.
+    fn check(&self, _jobs: Unchecked) -> Result<()> {
         Ok(())
     }
 
@@ -144,38 +142,11 @@ impl Files {
                 return Files::open(model, Io::Buffered);
             }
             // Read-ahead would fetch the neighbouring experts.
-            #[cfg(target_os = "linux")]
-            let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+            turn_off_read_ahead(&file);
             files.push((mapped.clone(), file));
         }
         Ok(Files { io, files })
     }
-}
-
-#[cfg(target_os = "macos")]
-pub fn bypass_cache(file: &File) -> io::Result<()> {
-    Ok(rustix::fs::fcntl_nocache(file, true)?)
-}
-
-/// Some file systems accept the flag and then refuse the reads, so one is tried.
-#[cfg(not(target_os = "macos"))]
-pub fn bypass_cache(file: &File) -> io::Result<()> {
-    rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::DIRECT)?;
-    file.read_at(&mut memmap2::MmapMut::map_anon(BLOCK)?, 0).map(drop)
-}
-
-/// The last block of a file may be partial, so `read_exact_at` would not do.
-pub(crate) fn read_at_least(file: &File, start: usize, needed: usize, out: &mut [u8]) -> io::Result<()> {
-    let mut done = 0;
-    while done < needed {
-        match file.read_at(&mut out[done..], (start + done) as u64) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => done += count,
-            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-            Err(cause) => return Err(cause),
-        }
-    }
-    Ok(())
 }
 
 impl Source for Files {
@@ -184,20 +155,15 @@ impl Source for Files {
         let needed = extent.bytes.end - start;
         if self.io == Io::Mmap {
             mapped.check_unchanged()?;
-            let _ = mapped.memory.raw().advise_range(memmap2::Advice::WillNeed, start, needed);
+            mapped.memory.read_ahead(start..extent.bytes.end);
             out[..needed].copy_from_slice(mapped.memory.bytes(start..extent.bytes.end));
-            // SAFETY: the mapping is of a file and read-only, so unmapped pages come back the same.
-            let _ = unsafe {
-                mapped.memory.raw().unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, needed)
-            };
+            mapped.memory.unload(start..extent.bytes.end);
         } else {
             read_at_least(file, start, needed, out).map_err(|cause| mapped.read_error(cause))?;
         }
         // A second copy in the page cache would only push the common weights out.
-        #[cfg(target_os = "linux")]
         if self.io != Io::Direct {
-            let len = std::num::NonZero::new(needed as u64);
-            let _ = rustix::fs::fadvise(file, start as u64, len, rustix::fs::Advice::DontNeed);
+            drop_cached(file, start..extent.bytes.end);
         }
         Ok("model")
     }

@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use particle_kernels::gpu::Bus;
-use particle_kernels::{Memory, parallel};
+use particle_kernels::{Bus, Memory, parallel};
 
+use super::health::Health;
 use super::source::{ExpertId, Extent, Placement, Source};
 use crate::settings::Io;
-use crate::tier::Health;
 use crate::{Model, Result};
 
 /// What metrics count the bytes of pinned experts under.
@@ -29,7 +28,7 @@ pub struct Uploads {
 impl Uploads {
     /// Reads and pins up to `room` bytes of experts, the same number from each layer.
     pub fn new(model: &Model, source: Arc<dyn Source>, bus: Arc<dyn Bus>, room: usize) -> Result<Uploads> {
-        let layers: Vec<_> = (model.config.dense_layers..).zip(model.weights.routed()).collect();
+        let layers: Vec<_> = model.routed_layers().zip(model.weights.routed()).collect();
         let reads = (0..model.config.shape.mixture.experts).flat_map(|expert| {
             layers.iter().map(move |&(layer, routed)| {
                 (ExpertId { layer, expert }, Placement::of(model, &routed.experts[expert]))

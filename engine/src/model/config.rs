@@ -1,9 +1,9 @@
 //! A model family is data: what its metadata does not say is in [`FAMILIES`].
 
-use particle_kernels::{Gating, Mixture, Rope, RopeStyle, Shape};
+use particle_kernels::{AttentionShape, Gating, Mixture, Rope, RopeStyle, Shape};
 
 use crate::Result;
-use crate::gguf::{FromValue, Metadata};
+use crate::formats::gguf::{FromValue, Metadata};
 
 /// What the norms of queries and keys run over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,18 +111,21 @@ impl Config {
         let head_size = keys.count("attention.key_length", 2..=MAX_HEADS, Some(hidden / heads))?;
         keys.count("attention.value_length", head_size..=head_size, Some(head_size))?;
         let mixture = mixture(&keys, family)?;
+        let attention = AttentionShape {
+            heads,
+            kv_heads,
+            head_size,
+            rope: rope(&keys, family, head_size)?,
+            scale: keys.factor("attention.scale", 1.0 / (head_size as f32).sqrt())?,
+        };
         let shape = Shape {
             layers,
             hidden,
             vocabulary: 0,
-            heads,
-            kv_heads,
-            head_size,
+            attention: vec![attention; layers],
             shared_width: 0,
             mixture,
-            rope: rope(&keys, family, head_size)?,
             norm_epsilon: keys.factor("attention.layer_norm_rms_epsilon", 1e-5)?,
-            attention_scale: keys.factor("attention.scale", 1.0 / (head_size as f32).sqrt())?,
             residual_scale: keys.factor("residual_scale", 1.0)?,
             logit_scale: 1.0 / keys.factor("logit_scale", 1.0)?,
         };

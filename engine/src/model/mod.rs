@@ -1,10 +1,11 @@
 //! An open model: its configuration and where its weights are. Opening reads only the header.
 
 mod config;
+mod digest;
 mod weights;
 
+use crate::os::FileExt;
 use std::collections::HashSet;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
@@ -14,11 +15,13 @@ use particle_kernels::parallel::in_parallel;
 use sha2::{Digest, Sha256};
 
 pub use config::{Config, QkNorm};
-pub use weights::{Layer, Routed, Weights};
+pub use particle_kernels::{Layer, Routed};
+pub use weights::Weights;
 
-use crate::gguf::{Gguf, Tensor};
-use crate::mapped::MappedFile;
-use crate::pack::Pack;
+use crate::formats::gguf::{Gguf, Tensor};
+use crate::formats::pack::Pack;
+use crate::formats::pack::manifest::{MANIFEST, Part};
+use crate::os::mapped::MappedFile;
 use crate::{Error, Result};
 
 pub struct Model {
@@ -33,14 +36,28 @@ impl Model {
     /// Opens a GGUF, any shard of one, or a pack.
     pub fn open(path: impl AsRef<Path>) -> Result<Arc<Model>> {
         let path = path.as_ref();
-        if Pack::is_meant_by(path) { Pack::open(path)?.model() } else { Model::new(Gguf::open(path)?) }
+        if !Pack::is_meant_by(path) {
+            return Model::new(Gguf::open(path)?);
+        }
+        let pack = Pack::open(path)?;
+        Model::of_pack(pack.gguf()?, pack)
     }
 
     pub fn new(gguf: Gguf) -> Result<Arc<Model>> {
         Model::with_pack(gguf, None)
     }
 
-    pub(crate) fn with_pack(gguf: Gguf, pack: Option<Pack>) -> Result<Arc<Model>> {
+    /// `gguf` has the pack's parts, or copies of them.
+    pub(crate) fn of_pack(gguf: Gguf, pack: Pack) -> Result<Arc<Model>> {
+        let manifest = pack.path.join(MANIFEST);
+        let model = Model::with_pack(gguf, Some(pack))?;
+        let is_blobs = model.weights.routed().all(|routed| routed.bank.is_none())
+            && model.weights.experts().all(|matrix| model.shard_of(matrix) == Part::Experts as usize);
+        let problem = "should give each expert three tensors of its own in experts.bin";
+        is_blobs.then_some(model).ok_or_else(|| Error::file(manifest, problem))
+    }
+
+    fn with_pack(gguf: Gguf, pack: Option<Pack>) -> Result<Arc<Model>> {
         let mut config = Config::read(&gguf.metadata)?;
         let weights = Weights::find(&gguf, &mut config)?;
         Ok(Arc::new(Model { gguf, config, weights, pack }))
@@ -65,7 +82,7 @@ impl Model {
     /// Every tensor where it lies, but with three for each routed expert in place of the banks. Those come first.
     pub(crate) fn unstacked_tensors(&self) -> Vec<Tensor> {
         let mut tensors = Vec::new();
-        for (layer, routed) in (self.config.dense_layers..).zip(self.weights.routed()) {
+        for (layer, routed) in self.routed_layers().zip(self.weights.routed()) {
             for (expert, ffn) in routed.experts.iter().enumerate() {
                 for (role, matrix) in ["gate", "up", "down"].into_iter().zip(ffn.matrices()) {
                     let name = format!("blk.{layer}.ffn_{role}.{expert}.weight");
@@ -79,6 +96,11 @@ impl Model {
         let others = self.gguf.tensors.iter().filter(|tensor| !taken.contains(&(tensor.shard, tensor.offset)));
         tensors.extend(others.cloned());
         tensors
+    }
+
+    /// The layers that have routed experts.
+    pub fn routed_layers(&self) -> std::ops::Range<usize> {
+        self.config.dense_layers..self.config.shape.layers
     }
 
     /// The bytes of the weights that every token reads.
@@ -103,7 +125,7 @@ impl Model {
         if let Some(pack) = &self.pack {
             return Ok(pack.manifest.fingerprint.clone());
         }
-        let header = crate::gguf::header(&self.gguf.metadata, &self.gguf.tensors, 1);
+        let header = crate::formats::gguf::header(&self.gguf.metadata, &self.gguf.tensors, 1);
         let mut hash = Sha256::new_with_prefix(header.map_err(|cause| Error::io(&self.gguf.metadata.path, cause))?);
         for tensor in &self.gguf.tensors {
             let (file, mut sample) = (&self.gguf.files[tensor.shard], vec![0; tensor.size().min(2048)]);
@@ -120,6 +142,11 @@ impl Model {
         let times = self.gguf.files.iter().map(|file| file.modified.duration_since(UNIX_EPOCH).unwrap_or_default());
         let contents = self.pack.as_ref().map_or_else(|| self.fingerprint(), |pack| Ok(pack.identity.clone()))?;
         Ok(format!("{}-{:x}", contents, times.map(|time| time.as_nanos()).sum::<u128>()))
+    }
+
+    /// When each file was last changed in any way. Unlike a modification time, this cannot be set back.
+    pub(crate) fn change_times(&self) -> Result<Vec<(i64, i64)>> {
+        self.gguf.files.iter().map(|file| Ok(file.stamp()?.changed)).collect()
     }
 
     /// The index in `gguf.files` of the file that holds one of this model's matrices.
@@ -142,8 +169,7 @@ impl Model {
             let offsets = tokens.iter().map(|&token| table.offset + token as usize * row_bytes);
             if tokens.len() > 1 {
                 // A hint that puts a cold prompt's reads in flight together.
-                let hint = |offset| drop(file.memory.raw().advise_range(memmap2::Advice::WillNeed, offset, row_bytes));
-                offsets.clone().for_each(hint);
+                offsets.clone().for_each(|offset| file.memory.read_ahead(offset..offset + row_bytes));
             }
             let mut row = vec![0; row_bytes];
             for (offset, out) in offsets.zip(out.chunks_exact_mut(table.columns)) {

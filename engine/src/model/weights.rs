@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use particle_kernels::{Ffn, Format, Matrix, Router};
+use particle_kernels::{Attention, FeedForward, Ffn, Format, Layer, Matrix, Mixer, QkNorms, Routed, Router};
 
 use super::config::{Config, QkNorm};
-use crate::gguf::{Gguf, Tensor};
+use crate::formats::gguf::{Gguf, Tensor};
 use crate::{Error, Result};
 
 pub struct Weights {
@@ -13,33 +13,6 @@ pub struct Weights {
     pub layers: Vec<Layer>,
     pub output_norm: Matrix,
     pub head: Matrix,
-}
-
-pub struct Layer {
-    pub attention_norm: Matrix,
-    /// One fused matrix, or three.
-    pub qkv: Vec<Matrix>,
-    pub qk_norms: Option<[Matrix; 2]>,
-    pub attention_output: Matrix,
-    pub ffn_norm: Matrix,
-    /// A dense layer's FFN, or the shared expert.
-    pub shared: Option<Ffn>,
-    pub routed: Option<Routed>,
-}
-
-pub struct Routed {
-    pub router: Router,
-    /// Each expert where it lies in its file.
-    pub experts: Vec<Ffn>,
-    /// The same bytes as three matrices, if the file keeps them that way.
-    pub bank: Option<Ffn>,
-}
-
-impl Routed {
-    /// The size of one expert; of the largest, should they differ.
-    pub fn expert_bytes(&self) -> usize {
-        self.experts.iter().map(|ffn| ffn.matrices().map(Matrix::size).iter().sum()).max().unwrap_or(0)
-    }
 }
 
 impl Weights {
@@ -56,39 +29,33 @@ impl Weights {
         let layers = (0..config.shape.layers).map(|index| finder.layer(config, index)).collect::<Result<Vec<_>>>()?;
         let shape = &mut config.shape;
         if gguf.tensor("rope_freqs.weight").is_some() {
-            let divisors = finder.vector("rope_freqs.weight", shape.rope.frequencies.len())?;
-            shape.rope.frequencies.iter_mut().zip(divisors.floats()).for_each(|(turn, &by)| *turn /= f64::from(by));
+            for rope in shape.attention.iter_mut().map(|attention| &mut attention.rope) {
+                let divisors = finder.vector("rope_freqs.weight", rope.frequencies.len())?;
+                rope.frequencies
+                    .iter_mut()
+                    .zip(divisors.floats())
+                    .for_each(|(frequency, &by)| *frequency /= f64::from(by));
+            }
         }
         shape.vocabulary = vocabulary;
-        shape.shared_width = layers.iter().flat_map(|layer| &layer.shared).map(|ffn| ffn.gate.rows).max().unwrap_or(0);
+        let shared = layers.iter().flat_map(|layer| &layer.feed_forward.shared);
+        shape.shared_width = shared.map(|ffn| ffn.gate.rows).max().unwrap_or(0);
         finder.refuse_leftovers(config)?;
         Ok(Weights { embeddings, layers, output_norm, head })
     }
 
     /// What every token reads: all but the embeddings and the routed experts.
     pub fn common(&self) -> impl Iterator<Item = &Matrix> {
-        let layers = self.layers.iter().flat_map(|layer| {
-            let router =
-                layer.routed.iter().flat_map(|routed| routed.router.bias.iter().chain([&routed.router.weights]));
-            [&layer.attention_norm, &layer.attention_output, &layer.ffn_norm]
-                .into_iter()
-                .chain(&layer.qkv)
-                .chain(layer.qk_norms.iter().flatten())
-                .chain(layer.shared.iter().flat_map(Ffn::matrices))
-                .chain(router)
-        });
-        layers.chain([&self.output_norm, &self.head])
+        self.layers.iter().flat_map(Layer::common).chain([&self.output_norm, &self.head])
     }
 
     pub fn routed(&self) -> impl Iterator<Item = &Routed> {
-        self.layers.iter().flat_map(|layer| &layer.routed)
+        self.layers.iter().flat_map(|layer| &layer.feed_forward.routed)
     }
 
     /// All routed experts, as banks where there are any.
     pub fn experts(&self) -> impl Iterator<Item = &Matrix> {
-        let ffns =
-            self.routed().flat_map(|routed| routed.bank.as_ref().map_or(&routed.experts[..], std::slice::from_ref));
-        ffns.flat_map(Ffn::matrices)
+        self.routed().flat_map(Routed::matrices)
     }
 }
 
@@ -144,40 +111,47 @@ impl<'a> Finder<'a> {
     }
 
     fn layer(&mut self, config: &Config, index: usize) -> Result<Layer> {
-        let (shape, hidden, block) = (&config.shape, config.shape.hidden, &format!("blk.{index}."));
+        let block = &format!("blk.{index}.");
+        Ok(Layer {
+            mixer_norm: self.vector(&format!("{block}attn_norm.weight"), config.shape.hidden)?,
+            mixer: Mixer::Attention(self.attention(config, index, block)?),
+            ffn_norm: self.vector(&format!("{block}ffn_norm.weight"), config.shape.hidden)?,
+            feed_forward: self.feed_forward(config, index, block)?,
+        })
+    }
+
+    fn attention(&mut self, config: &Config, index: usize, block: &str) -> Result<Attention> {
+        let shape = &config.shape.attention[index];
+        let hidden = config.shape.hidden;
         let name = |part: &str| format!("{block}{part}.weight");
         let parts = if self.has(&name("attn_qkv")) {
             vec![("attn_qkv", shape.qkv_width())]
         } else {
             vec![("attn_q", shape.query_width()), ("attn_k", shape.kv_width()), ("attn_v", shape.kv_width())]
         };
-        let norm_lens = match config.qk_norm {
-            QkNorm::None => None,
-            QkNorm::EachHead => Some([shape.head_size; 2]),
-            QkNorm::AllHeads => Some([shape.query_width(), shape.kv_width()]),
+        let qkv =
+            parts.into_iter().map(|(part, rows)| self.matrix(&name(part), &[hidden, rows])).collect::<Result<_>>()?;
+        let mut norms = |query_len, key_len| -> Result<QkNorms> {
+            let query = self.vector(&name("attn_q_norm"), query_len)?;
+            Ok(QkNorms { query, key: self.vector(&name("attn_k_norm"), key_len)? })
         };
+        let norms = match config.qk_norm {
+            QkNorm::None => None,
+            QkNorm::EachHead => Some(norms(shape.head_size, shape.head_size)?),
+            QkNorm::AllHeads => Some(norms(shape.query_width(), shape.kv_width())?),
+        };
+        Ok(Attention { qkv, norms, output: self.matrix(&name("attn_output"), &[shape.query_width(), hidden])? })
+    }
+
+    fn feed_forward(&mut self, config: &Config, index: usize, block: &str) -> Result<FeedForward> {
         let is_dense = index < config.dense_layers;
-        let shared_suffix = if is_dense { Some("") } else { self.has(&name("ffn_gate_shexp")).then_some("_shexp") };
-        Ok(Layer {
-            attention_norm: self.vector(&name("attn_norm"), hidden)?,
-            qkv: parts
-                .into_iter()
-                .map(|(part, rows)| self.matrix(&name(part), &[hidden, rows]))
-                .collect::<Result<_>>()?,
-            qk_norms: match norm_lens {
-                Some([q, k]) => Some([self.vector(&name("attn_q_norm"), q)?, self.vector(&name("attn_k_norm"), k)?]),
-                None => None,
-            },
-            attention_output: self.matrix(&name("attn_output"), &[shape.query_width(), hidden])?,
-            ffn_norm: self.vector(&name("ffn_norm"), hidden)?,
-            shared: match shared_suffix {
-                Some(suffix) => {
-                    Some(self.ffn(block, suffix, [hidden, self.rows(&name(&format!("ffn_gate{suffix}")))?, 1])?)
-                }
-                None => None,
-            },
-            routed: if is_dense { None } else { Some(self.routed(config, block)?) },
-        })
+        let suffix = if is_dense { "" } else { "_shexp" };
+        let gate = format!("{block}ffn_gate{suffix}.weight");
+        let mut shared = None;
+        if is_dense || self.has(&gate) {
+            shared = Some(self.ffn(block, suffix, [config.shape.hidden, self.rows(&gate)?, 1])?);
+        }
+        Ok(FeedForward { shared, routed: (!is_dense).then(|| self.routed(config, block)).transpose()? })
     }
 
     fn routed(&mut self, config: &Config, block: &str) -> Result<Routed> {
@@ -191,8 +165,7 @@ impl<'a> Finder<'a> {
             let experts = (0..count).map(|expert| self.ffn(block, &format!(".{expert}"), [hidden, width, 1]));
             return Ok(Routed { router, experts: experts.collect::<Result<_>>()?, bank: None });
         }
-        let bank = self.ffn(block, "_exps", [hidden, width, count])?;
-        Ok(Routed { router, experts: (0..count).map(|expert| bank.expert(expert, count)).collect(), bank: Some(bank) })
+        Ok(Routed::from_bank(router, self.ffn(block, "_exps", [hidden, width, count])?, count))
     }
 
     /// Ignoring a tensor, such as a bias, would give wrong logits silently. Only prediction layers may go unused.

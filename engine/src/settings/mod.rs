@@ -7,21 +7,12 @@ use std::path::PathBuf;
 
 use particle_kernels::{Activations, Choice, Device, KvType, named_enum};
 
-use crate::tier::{Policy, Profile};
+use crate::policy::Tuning;
 use crate::{Error, Result, Size, suggest};
 use value::SettingValue;
-pub use value::{Attention, Count, Isa, Name, Projection, Routing};
-
-named_enum!(
-    /// Which cached expert makes room for a new one.
-    CachePolicy {
-        /// The least often used, counting uses from before earlier evictions too.
-        Lfu = "lfu",
-        Lru = "lru",
-        /// Like LFU, with a use worth less the longer ago it was.
-        DecayedLfu = "decayed-lfu",
-    }
-);
+pub use value::{
+    Attention, CachePolicy, Count, Fraction, Grouping, Isa, Name, Predictor, Projection, RoutePolicy, Routing,
+};
 
 named_enum!(
     /// How experts get from their file to their slots.
@@ -34,7 +25,31 @@ named_enum!(
     }
 );
 
-value::choices!(Device, Activations, KvType, CachePolicy, Io, Profile, Policy);
+named_enum!(
+    /// Where the model is, and so whether a tier makes sense.
+    Profile {
+        /// Anywhere; there is a tier if one of its settings is given.
+        Legacy = "legacy",
+        SdOnly = "sd-only",
+        SdHybrid = "sd-hybrid",
+        /// The model's own disk must measure fast.
+        Ssd = "ssd",
+    }
+);
+
+named_enum!(
+    /// What the tier keeps.
+    Policy {
+        /// Experts that RAM evicted.
+        Victim = "victim",
+        /// Experts that were read from the origin.
+        ReadThrough = "read-through",
+        /// All of a pack, as `prepare-cache` copied it.
+        Mirror = "mirror",
+    }
+);
+
+value::choices!(Device, Activations, KvType, Io, Profile, Policy);
 
 /// A row of [`SETTINGS`].
 pub struct Setting {
@@ -50,11 +65,15 @@ macro_rules! settings {
     ($($(#[doc = $help:literal])+ $name:literal $field:ident: $type:ty = $default:expr;)*) => {
         /// `None` stands for `auto`, which a session resolves for its model and machine.
         #[derive(Clone, Debug, PartialEq)]
-        pub struct Settings { $($(#[doc = $help])+ pub $field: $type),* }
+        pub struct Settings {
+            $($(#[doc = $help])+ pub $field: $type,)*
+            /// No setting, but what the caller knows of its input: see [`Settings::with_room_for`].
+            pub room: Option<usize>,
+        }
 
         impl Default for Settings {
             fn default() -> Settings {
-                Settings { $($field: $default),* }
+                Settings { $($field: $default,)* room: None }
             }
         }
 
@@ -103,8 +122,10 @@ settings! {
     "attention" attention: Option<Name<Attention>> = None;
     /// Top-k kernel of the router
     "routing" routing: Option<Name<Routing>> = None;
-    /// Run all chosen experts in two dispatches, not one expert at a time
+    /// Run several experts in each dispatch; false is the same as `grouping = single`
     "grouped-experts" grouped_experts: bool = true;
+    /// Which of the ready experts go into the next dispatch, and how it is split over the threads
+    "grouping" grouping: Option<Name<Grouping>> = None;
     /// Compute what is ready while the rest is being read, and queue a GPU's work without waiting for each operation
     "deferred-decode" deferred_decode: bool = true;
     /// Let greedy replies skip the rows of the output head that cannot win; it changes the speed and never the tokens
@@ -116,8 +137,10 @@ settings! {
     /// Experts cached in each layer, from the model's top-k up; auto is as many as the memory allows
     "expert-cache-slots" expert_cache_slots: Option<Count<1, 65536>> = None;
     /// Which cached expert makes room for a new one
-    "cache-policy" cache_policy: CachePolicy = CachePolicy::DecayedLfu;
-    /// How many layers ahead routers are run to start reads early; 0 turns prefetch off
+    "cache-policy" cache_policy: Name<CachePolicy> = Name::new("decayed-lfu");
+    /// Which experts to read early
+    "predictor" predictor: Name<Predictor> = Name::new("early-router");
+    /// How many layers ahead the predictor is asked; 0 turns prefetch off
     "prefetch" prefetch: Count<0, 8> = Count(1);
     /// How experts are read
     "io" io: Io = Io::Direct;
@@ -143,11 +166,20 @@ settings! {
     "threads" threads: Option<Count<1, 1024>> = None;
     /// Instruction set of the CPU kernels
     "isa" isa: Option<Name<Isa>> = None;
-    /// Positions that the KV cache holds; auto is 4096, or more if the input needs it, up to the model's own limit
+    /// The longest sequence, for which the plan keeps room; auto is what the memory allows, up to the model's own limit
     "max-context" max_context: Option<Count<1, 16_777_216>> = None;
     /// Approximate: experts used for each token, where auto is the model's own number
     "active-experts" active_experts: Option<Count<1, 65536>> = None;
+    /// Approximate unless exact: how a decode step's picks give way to the expert cache's contents
+    "route-policy" route_policy: Name<RoutePolicy> = Name::new(EXACT);
+    /// What cache-aware adds to a cached expert's logit, as a share of the token's range of logits
+    "cache-bias" cache_bias: Fraction = Fraction(0.2);
+    /// The share of a token's mixture weight below which drop-missed leaves out an expert that is not cached
+    "drop-below" drop_below: Fraction = Fraction(0.1);
 }
+
+/// The route policy that leaves the router's choice alone.
+const EXACT: &str = "exact";
 
 impl Settings {
     pub fn reference() -> Settings {
@@ -162,7 +194,8 @@ impl Settings {
             ffn_vector: choice.ffn.map(Name::new),
             attention: choice.attention.map(Name::new),
             routing: choice.routing.map(Name::new),
-            grouped_experts: choice.grouped_experts,
+            grouped_experts: choice.grouping != Some(Choice::UNGROUPED),
+            grouping: choice.grouping.map(Name::new),
             activations: choice.activations,
             kv_type: choice.kv_type,
             ..self
@@ -175,11 +208,11 @@ impl Settings {
             ffn: self.ffn_vector.map(Name::get),
             attention: self.attention.map(Name::get),
             routing: self.routing.map(Name::get),
-            grouped_experts: self.grouped_experts,
+            grouping: if self.grouped_experts { self.grouping.map(Name::get) } else { Some(Choice::UNGROUPED) },
             activations: self.activations,
             kv_type: self.kv_type,
             isa: self.isa.map(Name::get),
-            threads: self.threads.map_or_else(crate::machine::cores, |threads| threads.0),
+            threads: self.threads.map_or_else(crate::os::machine::cores, |threads| threads.0),
         }
     }
 
@@ -196,6 +229,12 @@ impl Settings {
             let near = || suggest(&key, SETTINGS.iter().map(|setting| setting.name));
             self.set_field(&key, value).ok_or_else(|| Error::Invalid(format!("unknown setting `{name}`{}", near())))?
         };
+        // Two names for one choice: the later holds.
+        match (key.as_str(), self.grouping) {
+            ("grouped-experts", _) => self.grouping = None,
+            ("grouping", Some(name)) => self.grouped_experts = name.get() != Choice::UNGROUPED,
+            _ => {}
+        }
         outcome.map_err(|cause| Error::Invalid(format!("`{key}`: {cause}")))
     }
 
@@ -205,16 +244,23 @@ impl Settings {
         first.into_iter().chain(rest).try_for_each(|(name, value)| self.set(name, value))
     }
 
-    /// Raises an `auto` context so that it holds `positions`.
-    pub fn with_room_for(mut self, positions: usize) -> Settings {
-        if self.max_context.is_none() && positions > DEFAULT_CONTEXT {
-            self.max_context = Some(Count(positions));
-        }
-        self
+    /// Has the plan keep room for `positions` of KV cache, over all sequences. More may fit.
+    pub fn with_room_for(self, positions: usize) -> Settings {
+        Settings { room: self.room.max(Some(positions)), ..self }
+    }
+
+    /// Whether the picks, and so the logits, depend on what is cached.
+    pub fn steers(&self) -> bool {
+        self.route_policy.get() != EXACT
+    }
+
+    pub(crate) fn tuning(&self) -> Tuning {
+        Tuning { cache_bias: self.cache_bias.0, drop_below: self.drop_below.0 }
     }
 }
 
-pub(crate) const DEFAULT_CONTEXT: usize = 4096;
+/// The positions that a plan keeps room for, if it is told nothing.
+pub const USUAL_CONTEXT: usize = 4096;
 
 fn canonical(name: &str) -> String {
     name.trim().to_ascii_lowercase().replace('_', "-")
@@ -244,6 +290,14 @@ mod tests {
     fn named_settings_override_reference_in_any_order() {
         let settings = applied(&[("projection", "vector"), ("reference", "true")]).unwrap();
         assert_eq!(settings, Settings { projection: Some(Name::new("vector")), ..Settings::reference() });
+    }
+
+    #[test]
+    fn the_later_of_the_two_names_for_grouping_holds() {
+        let grouping = |pairs| applied(pairs).unwrap().choice().grouping;
+        assert_eq!(grouping(&[("grouping", "waves"), ("grouped-experts", "false")]), Some("single"));
+        assert_eq!(grouping(&[("grouped-experts", "false"), ("grouping", "waves")]), Some("waves"));
+        assert_eq!(grouping(&[("reference", "true"), ("grouped-experts", "true")]), None);
     }
 
     #[test]

@@ -4,8 +4,9 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use particle_kernels::Device;
-use particle_kernels::registry::{self, Axis};
+use particle_kernels::registry::{self, Axis, Table};
 
+use crate::policy::{CACHE_POLICIES, PREDICTORS, ROUTE_POLICIES};
 use crate::{Size, suggest};
 
 pub(super) trait SettingValue: Sized {
@@ -114,7 +115,22 @@ impl<const MIN: usize, const MAX: usize> SettingValue for Count<MIN, MAX> {
     }
 }
 
-/// A list of names that the kernels crate keeps.
+/// A number from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fraction(pub f32);
+
+impl SettingValue for Fraction {
+    fn parse(text: &str) -> Result<Self, String> {
+        let number = text.parse().ok().filter(|number| (0.0..=1.0).contains(number));
+        number.map(Fraction).ok_or_else(|| format!("`{text}` is not a number from 0 to 1"))
+    }
+
+    fn show(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+/// The names on one axis.
 pub trait Names {
     /// What `true` means, for a setting that is also a switch. `false` then means `reference`.
     const WHEN_ON: Option<&str> = None;
@@ -129,6 +145,10 @@ fn variant_names(axis: Axis) -> Vec<&'static str> {
         }
     }
     names
+}
+
+fn names_in<F: Copy>(table: &Table<F>) -> Vec<&'static str> {
+    table.all().iter().map(|variant| variant.name).collect()
 }
 
 macro_rules! names {
@@ -150,6 +170,10 @@ names! {
     Projection: Some("vector"), variant_names(Axis::Projection);
     Attention: None, variant_names(Axis::Attention);
     Routing: None, variant_names(Axis::Routing);
+    Grouping: None, variant_names(Axis::Grouping);
+    CachePolicy: None, names_in(&CACHE_POLICIES);
+    Predictor: None, names_in(&PREDICTORS);
+    RoutePolicy: None, names_in(&ROUTE_POLICIES);
     Isa: None, particle_kernels::Isa::NAMES.to_vec();
 }
 

@@ -8,16 +8,19 @@ use particle_engine::synth::Preset;
 use particle_engine::{Model, Result, Session, Settings, tokens};
 
 pub const PROMPT: usize = 21;
+pub const STEPS: usize = 12;
 
 /// Generated once, and only ever read.
 pub fn tiny_path() -> &'static Path {
-    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
-        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("engine-tiny.gguf");
-        let _ = std::fs::remove_file(&path);
-        Preset::named("tiny").unwrap().write(&path, 3, &mut |_, _, _| {}).unwrap();
-        path
-    });
+    static PATH: LazyLock<PathBuf> = LazyLock::new(|| generate(Preset::named("tiny").unwrap()));
     &PATH
+}
+
+pub fn generate(preset: Preset) -> PathBuf {
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("engine-{}.gguf", preset.name));
+    let _ = std::fs::remove_file(&path);
+    preset.write(&path, 3, &mut |_, _, _| {}).unwrap();
+    path
 }
 
 pub fn tiny() -> Arc<Model> {
@@ -37,7 +40,7 @@ pub fn session(text: &str) -> Session {
 }
 
 pub fn stream(model: &Model) -> Vec<u32> {
-    tokens::default_stream(model, PROMPT + 12)
+    tokens::default_stream(model, PROMPT + STEPS)
 }
 
 pub fn bits(logits: &[f32]) -> Vec<u32> {
@@ -47,9 +50,14 @@ pub fn bits(logits: &[f32]) -> Vec<u32> {
 
 /// The logits of a prompt and some steps, from position 0.
 pub fn pass(session: &mut Session) -> Result<Vec<u32>> {
-    let (tokens, mut all) = (stream(session.model()), Vec::new());
+    pass_of(session, Bench::new(PROMPT, STEPS))
+}
+
+pub fn pass_of(session: &mut Session, bench: Bench) -> Result<Vec<u32>> {
+    let tokens = tokens::default_stream(session.model(), bench.span());
+    let mut all = Vec::new();
     session.rewind(0);
-    Bench { prompt: PROMPT, ..Bench::default() }.run(session, &tokens, |logits| {
+    bench.run(session, &tokens, |logits| {
         all.extend(bits(logits));
         Ok(())
     })?;

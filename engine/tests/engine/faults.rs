@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use particle_engine::experts::source::{ExpertId, Extent, Files, Source};
+use particle_engine::experts::source::{ExpertId, Extent, Files, Placement, Source};
 use particle_engine::settings::Io;
-use particle_engine::{Error, Model, Result, Session};
+use particle_engine::{Error, Model, Result, Segment, Session};
 
-use crate::common::{pass, session, settings, tiny, tiny_path};
+use crate::common::{bits, pass, session, settings, tiny, tiny_path};
 
 /// Spoils the slot, calls `before` with the read's number, and reads only if that succeeds.
 struct Hooked<F> {
@@ -68,6 +68,83 @@ fn a_failed_read_is_reported_and_the_session_recovers() {
         let message = pass(&mut session).expect_err("the failure is reported").to_string();
         assert!(message.starts_with("model.gguf: Input/output error"), "{message}");
         assert!(pass(&mut session).unwrap() == expected, "after read {failing} failed");
+    }
+}
+
+#[test]
+fn a_step_that_fails_changes_no_sequence() {
+    let tokens = particle_engine::tokens::default_stream(&tiny(), 200);
+    // A fork, its parent and a new sequence, over several batches. The first two start in a page that they share.
+    let run = |runner: &mut Session, arm: &dyn Fn()| {
+        let mut parent = runner.sequence();
+        runner.step(&mut [Segment::new(&mut parent, &tokens[..60])], |_| ()).unwrap();
+        let mut sequences = [parent.fork(), parent, runner.sequence()];
+        let before = sequences.each_ref().map(|sequence| sequence.tokens().to_vec());
+        arm();
+        let mut failures = 0;
+        loop {
+            let parts = [&tokens[60..61], &tokens[100..130], &tokens[130..150]];
+            let segments = sequences.iter_mut().zip(parts).map(|(sequence, part)| Segment::new(sequence, part));
+            let mut logits = Vec::new();
+            if runner.step(&mut Vec::from_iter(segments), |output| logits.push(bits(output.logits))).is_ok() {
+                return (logits, failures);
+            }
+            failures += 1;
+            assert!(failures == 1 && sequences.iter().map(|sequence| sequence.tokens()).eq(&before));
+        }
+    };
+    let (expected, _) = run(&mut session(""), &|| ());
+    for failing in (1..80).step_by(13) {
+        let countdown = Arc::new(AtomicUsize::new(0));
+        let left = countdown.clone();
+        let mut runner = hooked("expert-cache-slots=6 prefetch=0 prefill-chunk=16", move |_| {
+            match left.try_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
+                Ok(1) => Err(Error::Invalid("a planted fault".into())),
+                _ => Ok(()),
+            }
+        });
+        let (logits, failures) = run(&mut runner, &|| countdown.store(failing, SeqCst));
+        assert!(failures == 1 && logits == expected, "read {failing} failed");
+    }
+}
+
+/// Changes where an expert's reads go.
+struct Misplaced(Files, fn(&mut Vec<Extent>));
+
+impl Source for Misplaced {
+    fn read(&self, id: ExpertId, extent: &Extent, out: &mut [u8]) -> Result<&'static str> {
+        self.0.read(id, extent, out)
+    }
+
+    fn io(&self) -> Io {
+        self.0.io()
+    }
+
+    fn reads(&self, _: ExpertId, mut placement: Placement) -> Vec<Extent> {
+        (self.1)(&mut placement.extents);
+        placement.extents
+    }
+}
+
+#[test]
+fn spans_that_overlap_or_leave_their_slot_are_refused() {
+    let outcome = |change| {
+        let source = |model: &Model| -> Result<Arc<dyn Source>> {
+            Ok(Arc::new(Misplaced(Files::open(model, Io::Buffered)?, change)))
+        };
+        pass(&mut Session::with_source(tiny(), &settings("expert-cache-slots=6"), source)?)
+    };
+    assert!(outcome(|_| ()).is_ok());
+    let changes: [fn(&mut Vec<Extent>); 5] = [
+        |extents| extents.push(extents[0].clone()),
+        |extents| extents[0].span.end += 1,
+        |extents| extents[2].span.end += 1 << 20,
+        |extents| extents[1].span.end = 0,
+        |extents| extents.clear(),
+    ];
+    for change in changes {
+        let message = outcome(change).expect_err("the spans are refused").to_string();
+        assert!(message.contains("must lie in its slot, one after another"), "{message}");
     }
 }
 

@@ -1,54 +1,101 @@
-//! Whole models on every GPU that is present.
+//! Whole models on every GPU that is present, or else on the emulator.
 
 use std::io::{Write, stderr};
+use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
 
-use particle_engine::{Error, Session};
-use particle_kernels::{Device, registry};
+use particle_engine::bench::Bench;
+use particle_engine::synth::Preset;
+use particle_engine::{Error, Model, Phase, Segment, Session, tokens};
+use particle_kernels::gpu::emulator;
+use particle_kernels::{Device, PAGE, registry};
 
-use crate::common::{bits, pass, session, settings, stream, tiny};
+use crate::common::{PROMPT, STEPS, bits, generate, pass_of, settings, tiny, tiny_path};
+use crate::crowd::Crowd;
 
-/// Each GPU's `backend` setting.
-fn gpus(test: &str) -> Vec<String> {
-    let gpus = registry::devices().into_iter().filter(|&device| device != Device::Cpu);
-    let gpus: Vec<_> = gpus.map(|device| format!("backend={device}")).collect();
-    if gpus.is_empty() {
-        // Written past the test runner, which hides the output of a test that passes.
-        writeln!(stderr().lock(), "skipped, as there is no GPU: {test}").unwrap();
+struct Gpu {
+    device: Device,
+    /// If so, it gets a smaller model, fewer tokens and fewer settings.
+    is_emulated: bool,
+}
+
+fn gpus() -> &'static [Gpu] {
+    static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
+        let real = registry::devices().into_iter().filter(|&device| device != Device::Cpu);
+        let mut gpus = Vec::from_iter(real.map(|device| Gpu { device, is_emulated: false }));
+        if gpus.is_empty() && emulator::stand_in_for_metal() {
+            gpus.push(Gpu { device: Device::Metal, is_emulated: true });
+        }
+        if gpus.is_empty() {
+            // Written past the test runner, which hides the output of a test that passes.
+            writeln!(stderr().lock(), "GPU tests skipped: there is no GPU, and the emulator needs clang++ on x86-64")
+                .unwrap();
+        }
+        gpus
+    });
+    &GPUS
+}
+
+impl Gpu {
+    fn sized<T>(&self, real: T, emulated: T) -> T {
+        if self.is_emulated { emulated } else { real }
     }
-    gpus
+
+    /// `text` may name another back end.
+    fn session(&self, text: &str) -> Session {
+        static SMALLEST: LazyLock<PathBuf> = LazyLock::new(|| {
+            generate(Preset { name: "smallest", layers: 2, experts: 8, ..Preset::named("tiny").unwrap() })
+        });
+        let model = Model::open(if self.is_emulated { &SMALLEST } else { tiny_path() }).unwrap();
+        Session::new(model, &settings(&format!("backend={} {text}", self.device))).unwrap()
+    }
+
+    fn pass(&self, session: &mut Session) -> Vec<u32> {
+        pass_of(session, self.sized(Bench::new(PROMPT, STEPS), Bench::new(3, 2))).unwrap()
+    }
+}
+
+fn largest_error(expected: &[u32], actual: &[u32]) -> f32 {
+    assert_eq!(expected.len(), actual.len());
+    expected.iter().zip(actual).map(|(&a, &b)| (f32::from_bits(a) - f32::from_bits(b)).abs()).fold(0.0, f32::max)
 }
 
 #[test]
-fn a_named_back_end_that_is_missing_is_refused() {
-    let device = if cfg!(target_os = "macos") { "cuda" } else { "metal" };
-    let refusal = Session::new(tiny(), &settings(&format!("backend={device}"))).err().unwrap().to_string();
-    assert!(refusal.contains(&format!("the {device} back end is not available")), "{refusal}");
+fn a_named_back_end_runs_if_it_is_present_and_is_refused_if_not() {
+    match Session::new(tiny(), &settings("backend=cuda")) {
+        Ok(session) => assert_eq!(session.plan().device, Device::Cuda),
+        Err(refusal) => {
+            assert!(!registry::devices().contains(&Device::Cuda), "{refusal}");
+            assert!(refusal.to_string().contains("the cuda back end is not available"), "{refusal}");
+        }
+    }
 }
 
 #[test]
 fn fp32_logits_are_those_of_the_cpu_reference() {
-    for gpu in gpus("FP32 logits") {
-        let expected = pass(&mut session("reference=true")).unwrap();
+    for gpu in gpus() {
+        let expected = gpu.pass(&mut gpu.session("reference=true"));
         for kernels in ["activations=f32 kv-type=f32", "reference=true"] {
-            let actual = pass(&mut session(&format!("{kernels} {gpu}"))).unwrap();
-            let errors = expected.iter().zip(actual).map(|(&a, b)| (f32::from_bits(a) - f32::from_bits(b)).abs());
-            let error = errors.fold(0.0, f32::max);
-            assert!(error < 1e-3, "{gpu} {kernels}: {error}");
+            let actual = gpu.pass(&mut gpu.session(&format!("{kernels} backend={}", gpu.device)));
+            let error = largest_error(&expected, &actual);
+            assert!(error < 1e-3, "{} {kernels}: {error}", gpu.device);
         }
     }
 }
 
 #[test]
 fn no_way_of_streaming_or_submitting_changes_a_bit() {
-    for gpu in gpus("streaming") {
-        let expected = pass(&mut session(&gpu)).unwrap();
+    for gpu in gpus() {
+        let expected = gpu.pass(&mut gpu.session(""));
         let changes =
             ["", "prefetch=0", "prefetch=3", "deferred-decode=false", "grouped-experts=false", "memory=128MiB"];
-        for (slots, change) in ["auto", "6", "12"].into_iter().flat_map(|slots| changes.map(|change| (slots, change))) {
-            let mut session = session(&format!("{gpu} expert-cache-slots={slots} {change}"));
+        let all = ["auto", "6", "12"].into_iter().flat_map(|slots| changes.map(|change| (slots, change)));
+        let few = vec![("auto", "grouped-experts=false"), ("6", ""), ("7", "deferred-decode=false")];
+        for (slots, change) in gpu.sized(all.collect(), few) {
+            let mut session = gpu.session(&format!("expert-cache-slots={slots} {change}"));
             for cache in ["cold", "warm"] {
-                assert!(pass(&mut session).unwrap() == expected, "{gpu}, {slots} {cache} slots, {change}");
+                assert!(gpu.pass(&mut session) == expected, "{}, {slots} {cache} slots, {change}", gpu.device);
             }
         }
     }
@@ -56,9 +103,9 @@ fn no_way_of_streaming_or_submitting_changes_a_bit() {
 
 #[test]
 fn a_batch_without_tensor_cores_has_the_bits_of_single_steps() {
-    for gpu in gpus("batches") {
-        let mut session = session(&format!("{gpu} projection=vector ffn-vector=vector attention=split"));
-        let tokens = particle_engine::tokens::default_stream(&tiny(), 300);
+    for gpu in gpus() {
+        let mut session = gpu.session("projection=vector ffn-vector=vector attention=split");
+        let tokens = tokens::default_stream(&tiny(), gpu.sized(300, 5));
         let steps: Vec<_> = tokens.iter().map(|&token| bits(session.feed(&[token]).unwrap())).collect();
         session.rewind(0);
         session.feed_all(&tokens, |position, logits| assert!(bits(logits) == steps[position], "{position}")).unwrap();
@@ -66,23 +113,61 @@ fn a_batch_without_tensor_cores_has_the_bits_of_single_steps() {
 }
 
 #[test]
-fn the_prefill_chunk_changes_no_bit_of_a_long_prompt() {
-    for gpu in gpus("chunks") {
-        let tokens = particle_engine::tokens::default_stream(&tiny(), 203);
-        let logits = |chunk| bits(session(&format!("{gpu} prefill-chunk={chunk}")).feed(&tokens).unwrap());
-        assert!([34, 50, 64, 200].into_iter().all(|chunk| logits(chunk) == logits(203)), "{gpu}");
+fn the_prefill_chunk_changes_no_bit_of_a_prompt() {
+    for gpu in gpus() {
+        let tokens = tokens::default_stream(&tiny(), gpu.sized(203, 5));
+        let logits = |chunk: usize| {
+            let mut runner = gpu.session(&format!("prefill-chunk={chunk}"));
+            let mut sequence = runner.sequence();
+            let mut logits = Vec::new();
+            let prompt = Segment { phase: Phase::Prefill, ..Segment::new(&mut sequence, &tokens) };
+            runner.step(&mut [prompt], |output| logits = bits(output.logits)).unwrap();
+            logits
+        };
+        let expected = logits(tokens.len());
+        for chunk in gpu.sized(vec![34, 50, 64, 101, 200], vec![2]) {
+            assert!(logits(chunk) == expected, "{}, chunks of {chunk}", gpu.device);
+        }
+    }
+}
+
+#[test]
+fn a_sequence_among_others_has_the_bits_of_running_alone() {
+    for gpu in gpus() {
+        let ways = [("f16", "auto"), ("q8_0", "7"), ("f16", "7"), ("q8_0", "auto")];
+        for (seed, (kv_type, slots)) in (0..gpu.sized(4, 2)).zip(ways) {
+            let large = Crowd { seed, steps: 30, size: 17, stem: 2 * PAGE - 3, longest_prompt: 90 };
+            let small = Crowd { seed, steps: 3, size: 4, stem: 3, longest_prompt: 3 };
+            let mut shared = gpu.session(&format!("kv-type={kv_type} expert-cache-slots={slots}"));
+            let mut alone = gpu.session(&format!("kv-type={kv_type}"));
+            gpu.sized(large, small).assert_bits_of_running_alone(&mut shared, &mut alone);
+        }
+    }
+}
+
+#[test]
+fn fp32_logits_are_those_of_the_cpu_under_a_route_policy() {
+    for gpu in gpus() {
+        let text = "activations=f32 kv-type=f32 expert-cache-slots=6 route-policy=drop-missed drop-below=0.3";
+        let expected = gpu.pass(&mut gpu.session(&format!("{text} backend=cpu")));
+        let error = largest_error(&expected, &gpu.pass(&mut gpu.session(text)));
+        let exact = gpu.pass(&mut gpu.session(&format!("{text} backend=cpu route-policy=exact")));
+        assert!(error < 1e-3 && largest_error(&expected, &exact) > 1e-2, "{}: {error}", gpu.device);
     }
 }
 
 #[test]
 fn a_cancelled_pass_leaves_the_session_as_good_as_new() {
-    for (gpu, slots) in gpus("cancelling").iter().flat_map(|gpu| [(gpu, "auto"), (gpu, "6")]) {
-        let mut session = session(&format!("{gpu} expert-cache-slots={slots}"));
-        let (expected, cancel) = (pass(&mut session).unwrap(), session.cancel_flag());
-        session.set_progress(move |_, layer| cancel.store(layer == 2, Ordering::Relaxed));
-        assert!(matches!(session.feed(&stream(&tiny())), Err(Error::Cancelled)));
+    for (gpu, slots) in gpus().iter().flat_map(|gpu| [(gpu, "auto"), (gpu, "6")]) {
+        let mut session = gpu.session(&format!("expert-cache-slots={slots}"));
+        let expected = gpu.pass(&mut session);
+        let cancel = session.cancel_flag();
+        let last_but_one = session.model().config.shape.layers - 2;
+        session.set_progress(move |_, layer| cancel.store(layer == last_but_one, Ordering::Relaxed));
+        let tokens = tokens::default_stream(&tiny(), gpu.sized(PROMPT + STEPS, 2));
+        assert!(matches!(session.feed(&tokens), Err(Error::Cancelled)));
         session.set_progress(|_, _| ());
         session.cancel_flag().store(false, Ordering::Relaxed);
-        assert!(pass(&mut session).unwrap() == expected, "{gpu}, {slots} slots");
+        assert!(gpu.pass(&mut session) == expected, "{}, {slots} slots", gpu.device);
     }
 }

@@ -1,16 +1,15 @@
 //! Logits depend on the kernels and the arithmetic, and on nothing else.
 
 use particle_engine::bench::Bench;
-use particle_engine::settings::CachePolicy;
-use particle_engine::trace::Trace;
-use particle_engine::{Model, Session};
+use particle_engine::policy::{CACHE_POLICIES, PREDICTORS};
 use particle_kernels::Isa;
+use particle_kernels::registry::GROUPINGS;
 
-use crate::common::{PROMPT, bits, pass, session, settings, stream, tiny};
+use crate::common::{PROMPT, bits, pass, pass_of, session, stream, tiny};
 
 #[test]
 fn threads_chunks_and_instruction_sets_change_no_bit() {
-    for arithmetic in ["", "activations=f32 kv-type=f32", "attention=online"] {
+    for arithmetic in ["", "activations=f32 kv-type=f32", "attention=online", "kv-type=q8_0"] {
         let expected = pass(&mut session(&format!("{arithmetic} threads=1"))).unwrap();
         let others = [
             "threads=2",
@@ -89,21 +88,20 @@ fn a_prompt_reads_each_expert_at_most_once() {
 }
 
 #[test]
-fn replaying_a_saved_trace_gives_the_live_counts_and_belady_does_no_worse() {
-    let (model, folder): (std::sync::Arc<Model>, _) = (tiny(), tempfile::tempdir().unwrap());
-    for (&policy, slots) in CachePolicy::ALL.iter().flat_map(|policy| [(policy, 6), (policy, 9)]) {
-        let settings = settings(&format!("expert-cache-slots={slots} cache-policy={policy} prefetch=0"));
-        let mut session = Session::new(model.clone(), &settings).unwrap();
-        session.record_trace();
-        let live = Bench { prompt: PROMPT, ..Bench::default() }.run(&mut session, &stream(&model), |_| Ok(())).unwrap();
-        session.take_trace().unwrap().save(folder.path().join("trace")).unwrap();
-        let trace = Trace::load(folder.path().join("trace")).unwrap();
-        let replay = trace.replay(Some(policy), slots);
-        for (live, replay) in [(&live.prefill, replay.prefill), (&live.decode, replay.decode)] {
-            assert_eq!((live.hits, live.misses, live.expert_bytes()), (replay.hits, replay.misses, replay.bytes));
+fn no_grouping_cache_policy_or_predictor_changes_a_bit() {
+    // Several sequences, so that a decode step gives some experts several tokens.
+    let bench = Bench { sequences: 3, ..Bench::new(PROMPT, 6) };
+    let expected = pass_of(&mut session(""), bench).unwrap();
+    let groupings = GROUPINGS.all().iter().map(|variant| format!("grouping={}", variant.name));
+    let policies = CACHE_POLICIES.all().iter().map(|variant| format!("cache-policy={}", variant.name));
+    let predictors = PREDICTORS.all().iter().map(|variant| format!("predictor={} prefetch=2", variant.name));
+    for variant in groupings.chain(policies).chain(predictors) {
+        for slots in ["auto", "6", "11"] {
+            let mut session = session(&format!("{variant} expert-cache-slots={slots} threads=3"));
+            assert!(pass_of(&mut session, bench).unwrap() == expected, "{variant}, {slots} slots");
+            let alone = pass_of(&mut session, Bench { sequences: 1, ..bench }).unwrap();
+            assert!(alone == expected, "{variant}, {slots} slots, alone");
         }
-        assert!(replay.decode.hits > 0 && replay.decode.misses > 0);
-        assert!(trace.replay(None, slots).decode.hits >= replay.decode.hits);
     }
 }
 

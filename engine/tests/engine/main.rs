@@ -1,8 +1,12 @@
 //! The engine through its public interface, on generated models.
 
 mod common;
+mod crowd;
 mod faults;
 mod gpu;
 mod invariance;
 mod model_files;
 mod planning;
+mod policies;
+mod sequences;
+mod traces;

@@ -9,6 +9,7 @@ const PLENTY: Option<u64> = Some(64 << 30);
 #[test]
 fn a_budget_is_never_exceeded_and_more_memory_never_means_fewer_slots() {
     let model = tiny();
+    let settings = |text: &str| settings(text).with_room_for(64);
     let resident = Plan::within(&model, &settings(""), PLENTY).unwrap();
     assert_eq!(resident.slots, None);
     let budgets = (resident.total() - resident.experts - resident.scratch..resident.total()).step_by(100_000);
@@ -37,11 +38,13 @@ fn a_refusal_names_the_smallest_budget_that_works() {
 
 #[test]
 fn a_long_prompt_borrows_slots_and_gives_the_same_logits() {
-    let (model, mut resident) = (tiny(), session(""));
+    let model = tiny();
+    let mut resident = session("");
     let budget = session("expert-cache-slots=14").plan().total();
-    let mut tight = session(&format!("memory={budget}"));
+    let mut tight = session(&format!("memory={budget} max-context=600"));
     let tokens = particle_engine::tokens::default_stream(&model, 600);
-    assert!(tight.plan().slots_lent_to(tight.plan().batch.min(500)) > 0 && tight.plan().slots_lent_to(1) == 0);
+    let plan = tight.plan();
+    assert!(plan.slots_lent_to(plan.batch.min(500), 1) > 0 && plan.slots_lent_to(1, 1) == 0);
     for step in [&tokens[..30], &tokens[30..31], &tokens[31..590], &tokens[590..591], &tokens[591..]] {
         assert!(tight.feed(step).unwrap() == resident.feed(step).unwrap());
     }

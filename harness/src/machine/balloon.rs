@@ -5,14 +5,15 @@
 //! each with an empty line or a reason.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use memmap2::MmapMut;
 use particle_engine::{Error, Result, Size};
 
-use super::available_memory;
+use super::capacity::available_memory;
+use crate::os::memory::{Ballast, volunteer_as_victim};
+use crate::os::process::CommandExt;
+use crate::os::swap_bytes;
 
 const STEP: u64 = 32 << 20;
 /// The rest of the system needs room too.
@@ -82,20 +83,16 @@ pub fn serve(requests: impl BufRead, mut answers: impl Write) -> io::Result<()> 
     Ok(())
 }
 
-fn resize(held: &mut Vec<MmapMut>, cap: u64) -> io::Result<()> {
-    std::fs::write("/proc/self/oom_score_adj", "1000")?;
+fn resize(held: &mut Vec<Ballast>, cap: u64) -> io::Result<()> {
+    volunteer_as_victim()?;
     while available_memory() + STEP < cap {
         held.pop().ok_or_else(|| io::Error::other(format!("only {} is available", Size(available_memory()))))?;
     }
     while available_memory() > cap + STEP / 2 {
-        let mut block = MmapMut::map_anon(STEP as usize)?;
-        // Huge pages are taken and given back several times as fast.
-        #[cfg(target_os = "linux")]
-        block.advise(memmap2::Advice::HugePage).ok();
-        block.iter_mut().step_by(rustix::param::page_size()).for_each(|byte| *byte = 1);
+        let block = Ballast::new(STEP as usize)?;
         // Without swap, memory that has been written stays put even if it cannot be locked.
         if let Err(error) = block.lock()
-            && super::swap_bytes() > 0
+            && swap_bytes() > 0
         {
             let advice = "raise `ulimit -l`, or turn swap off";
             return Err(io::Error::other(format!("the rest cannot be locked ({error}): {advice}")));

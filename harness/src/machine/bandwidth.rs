@@ -3,18 +3,18 @@
 use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use particle_engine::experts::source::bypass_cache;
+use particle_engine::io::{aligned_buffer, bypass_cache};
 use particle_engine::{Model, Result};
 use rand::{Rng, RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use serde::Serialize;
 
-use super::available_memory;
+use super::capacity::{available_memory, cores};
 use crate::At;
+use crate::os::{self, FileExt};
 
 /// About the size of one of an expert's matrices.
 const READ_BYTES: u64 = 2 << 20;
@@ -54,7 +54,7 @@ pub fn disk_in(folder: &Path) -> Result<Disk> {
 fn disk(file: &File) -> io::Result<Disk> {
     // macOS serves even an uncached read from pages that it already holds.
     if cfg!(target_os = "macos") {
-        super::os::evict(file)?;
+        os::evict(file)?;
     }
     bypass_cache(file).map_err(|error| io::Error::other(format!("its file system has no uncached reads ({error})")))?;
     let places = (file.metadata()?.len() / READ_BYTES).max(1);
@@ -62,7 +62,7 @@ fn disk(file: &File) -> io::Result<Disk> {
         let start = Instant::now();
         let read = |seed| {
             let (mut random, mut bytes) = (Xoshiro256PlusPlus::seed_from_u64(readers << 8 | seed), 0);
-            let mut buffer = memmap2::MmapMut::map_anon(READ_BYTES as usize)?;
+            let mut buffer = aligned_buffer(READ_BYTES as usize)?;
             while bytes == 0 || start.elapsed() < READ_TIME {
                 bytes += file.read_at(&mut buffer, random.random_range(0..places) * READ_BYTES)?.max(1);
             }
@@ -83,7 +83,7 @@ pub fn memory() -> f64 {
     const LINE: usize = 64;
     const STREAMS: usize = 4;
     const SWEEPS: usize = 8;
-    let cores = super::cores();
+    let cores = cores();
     let share = (available_memory() as usize / 4).min((128 << 20) * cores.clamp(2, 8)) / cores;
     let stream = share / STREAMS;
     let start_line = std::sync::Barrier::new(cores);

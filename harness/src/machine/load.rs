@@ -3,8 +3,8 @@
 use particle_engine::machine::swap_counters;
 use serde::{Deserialize, Serialize};
 
-use super::os;
-use crate::record::Usage;
+use crate::os;
+use crate::os::process::Usage;
 
 pub const OTHER_LOAD: &str = "other load";
 /// A desktop swaps the odd page in while idle; a megabyte is no longer that.

@@ -2,17 +2,18 @@
 
 pub mod balloon;
 pub mod bandwidth;
+mod capacity;
 mod load;
 pub mod page_cache;
 
-#[cfg_attr(target_os = "macos", path = "macos.rs")]
-#[cfg_attr(not(target_os = "macos"), path = "linux.rs")]
-mod os;
-
 use serde::{Deserialize, Serialize};
 
+pub(crate) use capacity::{available_memory, cores};
 pub use load::{Counters, Load, OTHER_LOAD};
-pub use os::swap_bytes;
+
+use crate::os;
+pub use crate::os::process::is_ignored;
+pub use crate::os::swap_bytes;
 
 /// Which source a binary was built from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,29 +50,18 @@ pub struct Host {
 impl Host {
     /// Takes a few tenths of a second, to measure the memory's bandwidth.
     pub fn probe(build: Build) -> Self {
-        let system = rustix::system::uname();
         Self {
-            id: crate::digest(system.nodename().to_bytes())[..12].into(),
+            id: crate::digest(os::host_name())[..12].into(),
             cpu: os::cpu_name().unwrap_or_else(|| std::env::consts::ARCH.into()),
             cores: cores(),
             isa: isa(),
-            os: format!("{} {}", system.sysname().to_string_lossy(), system.release().to_string_lossy()),
+            os: os::name_and_release(),
             memory_bytes: os::memory_bytes(),
             swap_bytes: swap_bytes(),
             memory_gb_per_s: bandwidth::memory(),
             build,
         }
     }
-}
-
-/// Where the system does not say, half of all memory is taken to be available.
-pub(crate) fn available_memory() -> u64 {
-    particle_engine::machine::available_memory().unwrap_or_else(|| os::memory_bytes() / 2)
-}
-
-/// Hardware threads, which is what the system counts processor time in.
-pub(crate) fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// The processor's vector extensions that matter to inference.
@@ -84,13 +74,4 @@ pub(crate) fn isa() -> Vec<String> {
     #[cfg(target_arch = "aarch64")]
     let features = detected!(is_aarch64_feature_detected: "neon" "dotprod" "i8mm");
     features.into_iter().filter(|feature| feature.1).map(|feature| feature.0.into()).collect()
-}
-
-/// Whether this process was started with `signal` ignored.
-pub fn is_ignored(signal: i32) -> bool {
-    // SAFETY: zero is a valid `sigaction`, and without a new action the call only fills in the old one.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    }
 }

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 
 use particle_engine::Result;
 
-use crate::At;
+use crate::{At, os};
 
 pub fn evict(files: &[PathBuf]) -> Result<()> {
     each(files, |file| {
         // Dirty pages cannot be dropped. A read-only file system has none, and may refuse the call.
         file.sync_data().ok();
-        super::os::evict(file)
+        os::evict(file)
     })
 }
 
@@ -22,16 +22,13 @@ pub fn fill(files: &[PathBuf]) -> Result<()> {
 
 /// The share of the files' pages that are in memory.
 pub fn share(files: &[PathBuf]) -> Result<f64> {
-    let (mut cached, mut total) = (0, 0);
+    let mut cached = 0;
+    let mut total = 0u64;
     each(files, |file| {
-        let map = memmap2::MmapOptions::new().map_raw_read_only(file)?;
-        let mut pages = vec![0u8; map.len().div_ceil(rustix::param::page_size())];
-        // SAFETY: the range is exactly a live mapping, and `pages` has a byte for each of its pages.
-        if unsafe { libc::mincore(map.as_mut_ptr().cast(), map.len(), pages.as_mut_ptr().cast()) } != 0 {
-            return Err(io::Error::last_os_error());
+        for is_cached in os::memory::cached_pages(file)? {
+            cached += u64::from(is_cached);
+            total += 1;
         }
-        cached += pages.iter().filter(|&page| page & 1 == 1).count();
-        total += pages.len();
         Ok(())
     })?;
     Ok(cached as f64 / total.max(1) as f64)

@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -17,6 +16,7 @@ use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use serde::{Deserialize, Serialize};
 
+use crate::os::FileExt;
 use crate::{At, checksum, to_json};
 
 const VERSION: u32 = 1;
@@ -105,7 +105,8 @@ struct Writer {
     path: PathBuf,
     file: BufWriter<File>,
     positions: BTreeSet<usize>,
-    query_width: usize,
+    /// Of each layer.
+    query_widths: Vec<usize>,
     pinned: Option<Recording>,
     /// An observer has no way to return an error.
     first_error: Option<Error>,
@@ -128,8 +129,8 @@ impl Recorder {
         };
         let mut file = BufWriter::with_capacity(1 << 20, File::create(path).at(path)?);
         writeln!(file, "{}", to_json(&header)).at(path)?;
-        let query_width = session.model().config.shape.query_width();
-        let writer = Writer { path: path.into(), file, positions, query_width, pinned, first_error: None };
+        let query_widths = session.model().config.shape.attention.iter().map(|layer| layer.query_width()).collect();
+        let writer = Writer { path: path.into(), file, positions, query_widths, pinned, first_error: None };
         let recorder = Recorder(Arc::new(Mutex::new(writer)));
         session.set_observer(Some(Box::new(recorder.clone())));
         Ok(recorder)
@@ -164,7 +165,7 @@ impl Observer for Recorder {
             writer.store(position, layer, Kind::Output(operation), values);
         }
         if operation == Operation::Qkv && !writer.positions.is_empty() {
-            writer.store(position, layer, Kind::KeysValues, &values[writer.query_width..]);
+            writer.store(position, layer, Kind::KeysValues, &values[writer.query_widths[layer]..]);
         }
     }
 

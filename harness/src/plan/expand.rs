@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use particle_engine::{Error, Result, SETTINGS, Settings, read_text};
 
 use super::keys::{ARM, CHECKS, Kind, QUALITY, RULES, WORKLOAD, fill, find, names, unknown};
-use super::{Arm, Comparison, Entry, Gate, Plan, Program, Role, Value, describe, entry};
+use super::{Arm, Comparison, Entry, Gate, Plan, Program, Role, Value, Workload, describe, entry};
 use crate::{At, digest, to_json};
 
 /// The newest version of the file format.
@@ -101,6 +101,10 @@ impl Draft {
             }
             comparison.arms = arms(baseline, &candidates, shared.rules.control, MAX_ARMS / points.len())?;
             self.settle_greedy(&mut comparison);
+            for arm in &comparison.arms {
+                let fault = |cause| Error::file(&self.path, format!("arm `{}`: {cause}", arm.name));
+                unfit(arm, &comparison.workload).map_or(Ok(()), |cause| Err(fault(cause)))?;
+            }
             comparisons.push(comparison);
         }
         let file = std::path::absolute(&self.path).at(&self.path)?;
@@ -164,7 +168,26 @@ fn arms(baseline: Arm, candidates: &[Entry], control: bool, limit: usize) -> Res
 }
 
 fn default_gate(arm: &Arm) -> Option<Gate> {
-    arm.gate.clone().or(arm.program.is_particle().then_some(Gate::Local))
+    let usual = if arm.steering().is_some() { Gate::Approximate } else { Gate::Local };
+    arm.gate.clone().or(arm.program.is_particle().then_some(usual))
+}
+
+/// Why an arm would not do the work that the others do, or not the same work twice.
+fn unfit(arm: &Arm, workload: &Workload) -> Option<&'static str> {
+    let is_told = |words: &[String]| words.iter().any(|word| word == "{args}" || word.contains("{sequences}"));
+    let has_fixed_cache = ["memory", "expert-cache-slots"].into_iter().any(|name| arm.setting(name).is_some());
+    match &arm.program {
+        Program::LlamaBench(_) if workload.sequences > 1 => {
+            Some("llama-bench runs one sequence, and `sequences` is more")
+        }
+        Program::Command(words) if workload.sequences > 1 && !is_told(words) => {
+            Some("`sequences` is more than 1, so its command needs {sequences} or {args}")
+        }
+        program if program.is_particle() && arm.steering().is_some() && !has_fixed_cache => {
+            Some("a `route-policy` depends on the cache's size, so give `memory` or `expert-cache-slots`")
+        }
+        _ => None,
+    }
 }
 
 fn name(given: &str, picks: &[Pick]) -> Result<String> {
@@ -198,7 +221,8 @@ fn configure(arm: &mut Arm, entries: &[Entry]) -> Result<()> {
             }
             Settings::default().apply(std::slice::from_ref(&pair)).map_err(|error| entry.error(error))?;
         }
-        arm.settings.retain(|(key, _)| *key != entry.key);
+        let is_grouping = |key: &str| ["grouping", "grouped-experts"].contains(&key);
+        arm.settings.retain(|(key, _)| *key != entry.key && !(is_grouping(key) && is_grouping(&entry.key)));
         arm.settings.push(pair);
     }
     let gives_logits = match &arm.program {

@@ -1,5 +1,6 @@
 //! Every key of an experiment file, declared once for the parser and the JSON Schema.
 
+use particle_engine::bench::MAX_SEQUENCES;
 use particle_engine::{Error, Result, Size, suggest};
 
 use super::{Arm, Checks, Entry, Gate, Limits, Method, Phase, Program, Quality, Rules, Source, Start, Value, Workload};
@@ -67,6 +68,11 @@ pub const RULES: &[Key<Rules>] = &[
 pub const WORKLOAD: &[Key<Workload>] = &[
     key("prompt-tokens", "Prompt length, so also the context depth", Count(1, MAX_TOKENS, |w, n| w.prompt_tokens = n)),
     key("decode-tokens", "Decode steps", Count(0, MAX_TOKENS, |w, n| w.decode_tokens = n)),
+    key(
+        "sequences",
+        "Sequences that share each batch; speeds are totals",
+        Count(1, MAX_SEQUENCES, |w, n| w.sequences = n),
+    ),
     key("greedy", "Steps need only their largest logit, so may prune the head", Flag(|w, on| w.greedy = Some(on))),
     key("text", "Text to take the tokens from", Text(|w, text| w.source = Source::Text(text))),
     key("text-file", "A file of such text", Text(|w, path| w.source = Source::TextFile(path))),

@@ -11,6 +11,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use particle_engine::bench::Bench;
 use particle_engine::{Result, Settings};
 use serde::{Deserialize, Serialize};
 
@@ -252,13 +253,20 @@ pub struct Workload {
     pub source: Source,
     pub prompt_tokens: usize,
     pub decode_tokens: usize,
+    /// Each has a prompt and steps of its own, and they share every batch.
+    pub sequences: usize,
     /// Whether a step needs only its largest logit. `None` where the experiment does not say.
     pub greedy: Option<bool>,
 }
 
 impl Workload {
+    /// Over all sequences.
     pub fn tokens(&self, phase: Phase) -> usize {
-        if phase == Phase::Decode { self.decode_tokens } else { self.prompt_tokens }
+        self.sequences * if phase == Phase::Decode { self.decode_tokens } else { self.prompt_tokens }
+    }
+
+    pub fn bench(&self) -> Bench {
+        Bench { sequences: self.sequences, ..Bench::new(self.prompt_tokens, self.decode_tokens) }
     }
 
     pub fn is_greedy(&self) -> bool {
@@ -268,7 +276,7 @@ impl Workload {
 
 impl Default for Workload {
     fn default() -> Self {
-        Self { source: Source::Model, prompt_tokens: 64, decode_tokens: 64, greedy: None }
+        Self { source: Source::Model, prompt_tokens: 64, decode_tokens: 64, sequences: 1, greedy: None }
     }
 }
 
@@ -306,6 +314,17 @@ impl Arm {
     /// The settings as command-line flags.
     pub fn flags(&self) -> impl Iterator<Item = String> {
         self.settings.iter().map(|(key, value)| format!("--{key}={value}"))
+    }
+
+    /// The name of its route policy, unless that is the model's own choice.
+    pub fn steering(&self) -> Option<&str> {
+        self.setting("route-policy").filter(|policy| !policy.eq_ignore_ascii_case("exact"))
+    }
+
+    /// The value that the experiment gives a setting, unless that is `auto`.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        let value = &self.settings.iter().find(|(key, _)| key == name)?.1;
+        Some(value.trim()).filter(|value| !value.eq_ignore_ascii_case("auto"))
     }
 
     pub fn resolve(&self) -> Result<Settings> {

@@ -6,6 +6,8 @@ use serde_json::{Map, Value, json};
 use super::expand::VERSION;
 use super::keys::{ARM, CHECKS, GATES, Key, Kind, LIMITS, QUALITY, RULES, WORKLOAD, names};
 
+const POLICY_AXES: [&str; 4] = ["grouping", "cache-policy", "predictor", "route-policy"];
+
 type Properties = Map<String, Value>;
 
 /// The text of experiments/schema.json.
@@ -14,9 +16,9 @@ pub fn schema() -> String {
     for setting in SETTINGS {
         // A setting takes any value, because another build's arm may have other choices.
         let mut schema = json!({"description": setting.help});
-        // Kernels are not listed, or adding one to the registry would outdate the stored schema.
+        // Variants are not listed, or adding one to the registry would outdate the stored schema.
         let choices = (setting.choices)();
-        if !choices.is_empty() && !choices.contains(&"reference") {
+        if !choices.is_empty() && !choices.contains(&"reference") && !POLICY_AXES.contains(&setting.name) {
             schema["examples"] =
                 choices.into_iter().map(|word| word.parse::<bool>().map_or(json!(word), Value::Bool)).collect();
         }

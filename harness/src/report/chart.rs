@@ -4,6 +4,8 @@ use plotters::coord::Shift;
 use plotters::coord::ranged1d::Ranged;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
+
+use super::numbers::number;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 pub use plotters::style::RGBColor as Colour;
@@ -171,15 +173,6 @@ impl Lines {
                 }
             }
         }))
-    }
-}
-
-/// Three significant digits, or all of a whole part that is longer.
-pub fn number(value: f64) -> String {
-    match value.abs() {
-        0.0 => "0".into(),
-        0.001..1e6 => format!("{value:.*}", (2 - value.abs().log10().floor() as i32).max(0) as usize),
-        _ => format!("{value:.1e}"),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::chart::{Lines, PALETTE, Point};
 use super::document::Plot;
-use super::entry;
+use super::lists::entry;
 use super::summary::{Figures, Summary};
 use crate::folder::slug;
 use crate::plan::{Phase, describe};

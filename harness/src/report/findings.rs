@@ -84,7 +84,7 @@ fn gates_only(candidates: &[&Figures]) -> String {
     let mut counts: Vec<(String, Vec<()>)> = Vec::new();
     for figures in candidates {
         let status = figures.log.parity.as_ref().map_or("unchecked", |parity| parity.status(figures.arm.gate.as_ref()));
-        super::entry(&mut counts, status.into()).push(());
+        super::lists::entry(&mut counts, status.into()).push(());
     }
     let counts = Vec::from_iter(counts.iter().map(|(status, count)| format!("{} {status}", count.len())));
     format!("Parity of the candidates: {}. Nothing was timed.", counts.join(", "))
@@ -149,7 +149,9 @@ pub fn warnings(arms: &[Figures]) -> Vec<String> {
     let mut warnings = record.warnings.clone();
     let mut shared: Vec<(String, Vec<&str>)> = Vec::new();
     for figures in arms {
-        about(figures, &arms[0]).into_iter().for_each(|warning| super::entry(&mut shared, warning).push(figures.name));
+        about(figures, &arms[0])
+            .into_iter()
+            .for_each(|warning| super::lists::entry(&mut shared, warning).push(figures.name));
     }
     warnings.extend(shared.iter().map(|(warning, names)| format!("{}: {warning}", record.labelled(&names.join("; ")))));
     let passes = || arms.iter().flat_map(|figures| figures.passes);
@@ -203,9 +205,11 @@ fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
     }
     let warned: BTreeSet<&String> = figures.log.passes.iter().flat_map(|pass| &pass.warnings).collect();
     warnings.extend(warned.into_iter().take(8).cloned());
-    if arm.gate == Some(Gate::Approximate) {
+    if let Some(policy) = arm.steering() {
+        warnings.push(format!("approximate: route-policy = {policy} changes the router's choice to suit the cache"));
+    } else if arm.gate == Some(Gate::Approximate) {
         warnings.push("approximate: its distance from the reference is reported and not judged".into());
-    } else if arm.settings.iter().any(|(key, value)| key == "active-experts" && value != "auto") {
+    } else if arm.setting("active-experts").is_some() {
         warnings.push("approximate: active-experts overrides the router's choice".into());
     }
     let may_differ = figures.inputs.model_fingerprint != baseline.inputs.model_fingerprint
@@ -249,11 +253,14 @@ fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
 
 /// The settings with what really ran in place of what was asked for, and without those that had nothing to act on.
 fn in_effect(reported: &Value) -> BTreeMap<&str, &Value> {
-    const STREAMING: [&str; 7] = ["deferred-decode", "cache-policy", "prefetch", "io", "memory", "ssd-", "storage-"];
+    const STREAMING: [&str; 8] =
+        ["deferred-decode", "cache-policy", "predictor", "prefetch", "io", "memory", "ssd-", "storage-"];
     let is_resident = reported["kernels"]["expert-cache-slots"].is_null();
     let pairs = ["settings", "kernels"].into_iter().flat_map(|key| reported[key].as_object().into_iter().flatten());
     let is_idle = |key: &str| match key {
         "prune-head" => reported["decode"]["pruned_steps"] == 0,
+        "cache-bias" | "drop-below" => reported["kernels"]["route-policy"].as_str().is_none_or(|name| name == "exact"),
+        "route-policy" => is_resident,
         // A GPU lists `deferred-decode` among its kernels, streamed or not.
         _ => {
             is_resident && reported["kernels"][key].is_null() && STREAMING.iter().any(|prefix| key.starts_with(prefix))

@@ -4,9 +4,12 @@ pub(crate) mod chart;
 mod curves;
 mod document;
 mod findings;
+mod lists;
 mod merge;
+mod numbers;
 mod operations;
 mod plots;
+mod result;
 mod sections;
 mod shards;
 mod summary;
@@ -15,24 +18,23 @@ mod tables;
 use std::path::Path;
 
 use particle_engine::{Result, Size};
-use serde_json::{Value, json};
 
-use crate::json::{layout, rounded};
 use crate::plan::{Arm, Gate, Plan, describe};
 use crate::record::{Log, Record, Results};
 use crate::redact::portable;
-use crate::{SCHEMA_VERSION, read_json, schedule};
-pub use chart::{number, printable};
+use crate::schedule;
+pub use chart::printable;
 pub use document::Table;
 pub(crate) use findings::NO_SIMD;
 pub use findings::Outcome;
 pub use merge::merge;
-pub(crate) use sections::{percent, size};
+pub use numbers::number;
+pub(crate) use numbers::{percent, size};
+use result::{RESULT, result};
 pub use shards::gaps;
 use summary::Summary;
 pub(crate) use tables::csv;
 
-const RESULT: &str = "result.json";
 /// What a report consists of, apart from its plots.
 pub(crate) const FILES: [&str; 5] = [RESULT, "rounds.csv", "parity.csv", "report.html", "report.md"];
 
@@ -68,26 +70,6 @@ pub(crate) fn clear(dir: &Path) {
 /// Writes result.json alone, which is quick enough to do between passes.
 pub(crate) fn write_result(results: &Results, dir: &Path) -> Result<()> {
     crate::write(&dir.join(RESULT), result(&Summary::of(results), &[], dir))
-}
-
-/// The text of result.json. The plots of the result that it replaces are deleted, as they would be stale.
-fn result(summary: &Summary, plots: &[&str], dir: &Path) -> String {
-    let earlier: Value = read_json(&dir.join(RESULT)).unwrap_or_default();
-    let stale = earlier["plots"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    for name in stale.filter(|name| name.ends_with(".svg") && !name.contains('/')) {
-        std::fs::remove_file(dir.join(name)).ok();
-    }
-    let result = json!({
-        "schema_version": SCHEMA_VERSION,
-        "name": summary.name,
-        "complete": summary.is_complete(),
-        "candidates": summary.candidates().collect::<Vec<_>>(),
-        "comparisons": summary.comparisons(),
-        "clock": summary.results.clock,
-        "overhead": summary.results.clock.overhead(),
-        "plots": plots,
-    });
-    layout(&rounded(&result)) + "\n"
 }
 
 /// What a plan would run.
@@ -130,13 +112,4 @@ pub(crate) fn round_speeds(record: &Record, round: usize) -> String {
     };
     let speeds: Vec<String> = record.plan.arms.iter().zip(&record.logs).filter_map(speed).collect();
     format!("{} tokens/s: {}", record.plan.judged().name(), speeds.join(", "))
-}
-
-/// The list under `key`, in a map that keeps its order.
-fn entry<T>(lists: &mut Vec<(String, Vec<T>)>, key: String) -> &mut Vec<T> {
-    let place = lists.iter().position(|list| list.0 == key).unwrap_or(lists.len());
-    if place == lists.len() {
-        lists.push((key, Vec::new()));
-    }
-    &mut lists[place].1
 }

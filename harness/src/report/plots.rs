@@ -2,7 +2,7 @@
 
 use super::chart::{BAD, BAND, Colour, GOOD, GREY, Mark, PALETTE, Row, Rows};
 use super::document::Plot;
-use super::sections::{percent, size};
+use super::numbers::{percent, size};
 use super::summary::{Figures, Summary};
 use super::{findings, number};
 use crate::plan::{Phase, Role, Start};
@@ -122,7 +122,7 @@ pub fn operations(summary: &Summary) -> Vec<Plot> {
     // The operations with the largest share in any arm get a colour, the same in both phases; the rest are grey.
     let mut shares = Vec::new();
     for times in summary.distinct().flat_map(|figures| Phase::BOTH.map(|phase| times(figures, phase))) {
-        times.iter().for_each(|(name, ms)| super::entry(&mut shares, name.clone()).push(ms / total(&times)));
+        times.iter().for_each(|(name, ms)| super::lists::entry(&mut shares, name.clone()).push(ms / total(&times)));
     }
     let largest = |shares: &[f64]| shares.iter().copied().fold(0.0, f64::max);
     shares.sort_by(|a, b| largest(&b.1).total_cmp(&largest(&a.1)));

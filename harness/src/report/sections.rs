@@ -1,9 +1,10 @@
 //! The sections of a report, in order, with their tables.
 
-use particle_engine::{Operation, Size};
+use particle_engine::Operation;
 use serde_json::Value;
 
 use super::document::{Document, Section, Table};
+use super::numbers::{percent, size};
 use super::operations::Interval;
 use super::summary::{Figures, Summary};
 use super::{curves, findings, number, plots};
@@ -353,15 +354,4 @@ pub fn method(record: &Record) -> String {
 
 fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map(show).unwrap_or_default()
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
-}
-
-/// To three digits or so.
-pub fn size(bytes: f64) -> String {
-    let unit = 1024f64.powi((bytes.max(1.0).log2() / 10.0) as i32);
-    let step = unit * 10f64.powi((bytes / unit).clamp(1.0, 100.0).log10() as i32 - 2);
-    Size(((bytes / step).round() * step).round() as u64).to_string()
 }

@@ -10,7 +10,7 @@ use crate::parity::{Distance, Perplexity};
 use crate::plan::{Arm, Phase, Role};
 use crate::record::{Inputs, Log, Pass, Record, Results};
 use crate::stats::{Percentiles, median};
-use crate::verdict::{Speedup, Verdict, noise_band, speedup, verdict};
+use crate::verdict::{Speedup, Verdict, speedup, verdict};
 
 pub struct Summary<'a> {
     pub results: &'a Results,
@@ -91,33 +91,7 @@ impl<'a> Summary<'a> {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.results.records.iter().all(Record::is_finished)
-    }
-
-    pub fn comparisons(&self) -> Vec<Value> {
-        let comparison = |arms: &Vec<Figures>| {
-            let (record, plan) = (arms[0].record, &arms[0].record.plan);
-            json!({
-                "label": record.label(),
-                "point": plan.point,
-                "rounds": arms[0].passes.len(),
-                "method": (!arms[0].passes.is_empty()).then(|| record.method()),
-                "method_reason": record.logs[0].timing.as_ref().and_then(|timing| timing.reason.as_ref()),
-                "noise_band": {"decode": noise_band(record, Phase::Decode), "prefill": noise_band(record, Phase::Prefill)},
-                "baseline": arms[0],
-                "control": arms.iter().find(|figures| figures.arm.role == Role::Control),
-                "workload": plan.workload,
-                "rules": plan.rules,
-                "checks": plan.checks,
-                "quality": plan.quality.text_file.is_some().then_some(&plan.quality),
-                "plan_sha256": record.plan_sha256,
-                "tokens_origin": record.tokens_origin,
-                "tokens_sha256": record.tokens_sha256,
-                "host": record.host,
-                "warnings": super::findings::warnings(arms),
-            })
-        };
-        self.groups.iter().map(comparison).collect()
+        self.results.records.iter().all(crate::schedule::is_finished)
     }
 }
 
@@ -139,9 +113,12 @@ impl<'a> Figures<'a> {
             parity: parity(arm, log),
             failure: log.failure.as_ref().map(|failure| failure.message.as_str()),
             load_s: typical(&|pass| pass.bench.load_s),
-            first_token_s: prefill_tps.map(|tps| record.plan.workload.prompt_tokens as f64 / tps),
+            first_token_s: prefill_tps.map(|tps| record.plan.workload.tokens(Phase::Prefill) as f64 / tps),
             token_latency_ms: Percentiles::of(passes.iter().flat_map(|pass| &pass.bench.step_s).map(|s| s * 1e3)),
-            decode_gb_per_s: decode_tps.map(|tps| tps * bytes_per_token / 1e9),
+            // Sequences share some of what they read.
+            decode_gb_per_s: decode_tps
+                .filter(|_| record.plan.workload.sequences == 1)
+                .map(|tps| tps * bytes_per_token / 1e9),
             operations: Phase::BOTH.map(|phase| (phase.name(), operations::times(record, index, phase))).into(),
             quality: Perplexity::over(&log.chunks),
             disturbed_passes: passes.iter().filter(|pass| !pass.disturbed.is_empty()).count(),
@@ -222,6 +199,7 @@ fn parity(arm: &Arm, log: &Log) -> Value {
     let is_tied = |pass: &Pass| pass.is_tied_to(parity) == Some(true);
     json!({
         "passed": parity.passed(),
+        "status": parity.status(arm.gate.as_ref()),
         "gate": arm.gate,
         "failures": parity.failures,
         "unchecked": parity.unchecked,

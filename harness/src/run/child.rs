@@ -2,16 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use particle_engine::warden::Warden;
-use rustix::process::{Pid, Signal, kill_process_group};
 
+use crate::os::process::{CommandExt, End, Pid, Signal, kill_process_group, reap};
 use crate::record::{Failure, Usage};
 use crate::redact::Secrets;
 
@@ -24,8 +23,6 @@ pub struct Output {
     pub stderr: String,
     pub usage: Usage,
 }
-
-type End = io::Result<(ExitStatus, Usage)>;
 
 pub struct Child {
     /// Also the number of its process group.
@@ -112,32 +109,6 @@ impl Drop for Child {
 
 pub fn hung(timeout_s: f64) -> Failure {
     format!("hung: stopped after the timeout of {timeout_s} s").into()
-}
-
-/// Waits for the child, and takes the system's account of it, which `std` does not offer.
-fn reap(pid: Pid, start: Instant) -> End {
-    let mut status = 0;
-    // SAFETY: `rusage` holds only integers, for which zero is valid.
-    let mut account: libc::rusage = unsafe { std::mem::zeroed() };
-    // SAFETY: both pointers are to live locals, and nothing else waits for this child.
-    while unsafe { libc::wait4(pid.as_raw_nonzero().get(), &mut status, 0, &mut account) } < 0 {
-        let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
-        }
-    }
-    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
-    // Linux counts KiB and sectors. macOS counts bytes, and reads without their sizes.
-    let (rss_unit, read_unit) = if cfg!(target_os = "macos") { (1, 0) } else { (1024, 512) };
-    let usage = Usage {
-        wall_s: start.elapsed().as_secs_f64(),
-        user_s: seconds(account.ru_utime),
-        system_s: seconds(account.ru_stime),
-        peak_rss_bytes: account.ru_maxrss as u64 * rss_unit,
-        disk_read_bytes: account.ru_inblock as u64 * read_unit,
-        major_faults: account.ru_majflt as u64,
-    };
-    Ok((ExitStatus::from_raw(status), usage))
 }
 
 fn tail(mut file: &File) -> io::Result<String> {

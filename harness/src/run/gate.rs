@@ -12,7 +12,7 @@ use crate::parity::diagnostics::Diagnosis;
 use crate::parity::local::Local;
 use crate::parity::probe::Task;
 use crate::parity::{Distance, Divergence, Flips, FurtherRun, Greedy, Parity, Row, excess};
-use crate::plan::{Arm, Gate, Limits, Program};
+use crate::plan::{Arm, Gate, Limits, Program, Workload};
 use crate::read_json;
 use crate::report::number;
 
@@ -45,15 +45,18 @@ impl<'a> Checker<'a> {
         let reference = Reference::get(stage, setup)?;
         let recorded = Some(setup.plan.checks.positions);
         let mut runs = vec![Run { recorded, ..reference.trial.run.clone() }];
-        let workload = Run { tokens: setup.timed_tokens().into(), prompt: setup.plan.workload.prompt_tokens, recorded };
-        if workload.prompt != runs[0].prompt || !runs[0].tokens.starts_with(&workload.tokens) {
+        let Workload { prompt_tokens, sequences, .. } = setup.plan.workload;
+        let workload = Run { sequences, ..Run::alone(setup.first_sequence().into(), prompt_tokens, recorded) };
+        // A longer run may leave the cache fewer slots, and so change what a route policy picks.
+        let is_unlike = sequences > 1 || setup.plan.arms.iter().any(|arm| arm.steering().is_some());
+        if is_unlike || workload.prompt != runs[0].prompt || !runs[0].tokens.starts_with(&workload.tokens) {
             runs.push(workload);
         }
         let timed = runs.len() - 1;
         let prompt = setup.depth.min(setup.context.saturating_sub(DEEP_POSITIONS));
         if runs.iter().all(|run| run.prompt < prompt) {
             let tokens = setup.tokens.iter().copied().cycle().take(prompt + DEEP_POSITIONS).collect();
-            runs.push(Run { tokens, prompt, recorded: Some(DEEP_POSITIONS) });
+            runs.push(Run::alone(tokens, prompt, Some(DEEP_POSITIONS)));
         }
         Ok(Self {
             setup,
@@ -259,7 +262,8 @@ impl<'a> Checker<'a> {
             let settings = vec![("reference".into(), "true".into())];
             let scalar = Arm { program: self.setup.plan.arms[arm].program.clone(), settings, ..Arm::default() };
             let tokens = Vec::from_iter(self.setup.tokens.iter().copied().take(REFERENCE_TOKENS));
-            let run = Run { prompt: tokens.len().saturating_sub(1).max(1), tokens, recorded: None };
+            let prompt = tokens.len().saturating_sub(1).max(1);
+            let run = Run::alone(tokens, prompt, None);
             let runner = Runner { arm: &scalar, ..Runner::of(self.setup, 0) };
             self.references
                 .insert(build.clone(), runner.take(stage, self.setup, run, None, &format!("reference-{arm}"))?);

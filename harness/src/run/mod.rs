@@ -2,6 +2,7 @@
 
 mod child;
 mod gate;
+mod locate;
 mod method;
 mod options;
 mod program;
@@ -79,7 +80,7 @@ fn continued(
     let mut earlier = earlier.into_iter();
     let pick = |(index, new): (usize, Record)| match earlier.next() {
         // On another machine an unfinished comparison starts again, for its timings could not be paired.
-        Some(old) if old.host.id == new.host.id || old.is_finished() => Ok(old),
+        Some(old) if old.host.id == new.host.id || schedule::is_finished(&old) => Ok(old),
         _ => journal.begin(index, &new).map(|()| new),
     };
     fresh.into_iter().enumerate().map(pick).collect()
@@ -212,7 +213,7 @@ impl Run<'_> {
                 let path = self.stage.options.out.join(name);
                 let path = std::path::absolute(&path).at(&path)?;
                 let prompt = setup.plan.workload.prompt_tokens;
-                let job = Runner::of(setup, arm).job(setup.timed_tokens(), prompt, Task::Timeline, path);
+                let job = Runner::of(setup, arm).job(setup.first_sequence(), prompt, Task::Timeline, path);
                 self.stage.set(setup, arm)?;
                 if let Err(stop) = self.stage.probe(setup, &job, setup.plan.rules.timeout_s) {
                     self.keep(index, arm, Err(stop))?;

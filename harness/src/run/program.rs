@@ -1,6 +1,6 @@
 //! The command lines of each kind of arm, and how to read what they print.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -11,13 +11,15 @@ use crate::record::Bench;
 
 /// The processes of one timed pass. `turns` is the socket on which it is to take turns.
 pub fn bench(setup: &Setup, index: usize, particle: &Path, tokens: &Path, turns: Option<&Path>) -> Vec<Vec<String>> {
-    let (arm, workload) = (&setup.plan.arms[index], &setup.plan.workload);
-    let (prompt, decode) = (workload.prompt_tokens, workload.decode_tokens);
+    let arm = &setup.plan.arms[index];
+    let workload = &setup.plan.workload;
+    let prompt = workload.prompt_tokens;
+    let decode = workload.decode_tokens;
     let Program::LlamaBench(own) = &arm.program else {
         let mut flags = Vec::from_iter(turns.map(|socket| format!("--turns={}", socket.display())));
         flags.extend(workload.is_greedy().then(|| "--greedy".into()));
         flags.push("--json".into());
-        let call = Call { subcommand: "bench", tokens, prompt, decode, flags };
+        let call = Call { subcommand: "bench", tokens, prompt, decode, sequences: workload.sequences, flags };
         return vec![call.words(arm, &setup.models[index].path, particle)];
     };
     // Two runs, because one cannot time the prompt from an empty context and the decode steps after it.
@@ -38,6 +40,7 @@ pub struct Call<'a> {
     pub tokens: &'a Path,
     pub prompt: usize,
     pub decode: usize,
+    pub sequences: usize,
     /// They follow the arm's settings.
     pub flags: Vec<String>,
 }
@@ -53,6 +56,9 @@ impl Call<'_> {
         ];
         let mut args = vec![self.subcommand.to_owned()];
         args.extend(values.iter().flat_map(|(name, value)| [format!("--{name}"), value.clone()]));
+        // Not every program knows the flag.
+        args.extend((self.sequences > 1).then(|| format!("--sequences={}", self.sequences)));
+        let values = [&values[..], &[("sequences", self.sequences.to_string())]].concat();
         args.extend(arm.flags().chain(self.flags.iter().cloned()));
         let fill = |word: &String| match word.as_str() {
             "{args}" => args.clone(),
@@ -67,13 +73,6 @@ impl Call<'_> {
             Program::ThisBuild => [vec![particle], args].concat(),
         }
     }
-}
-
-/// The file that a command's first word stands for: a path from `dir`, or a name on the `PATH`.
-pub fn locate(word: &str, dir: &Path) -> Option<PathBuf> {
-    let search = std::env::var_os("PATH").filter(|_| !word.contains('/')).unwrap_or_default();
-    let folders = std::env::split_paths(&search).chain([dir.into()]);
-    folders.map(|folder| dir.join(folder).join(word)).find(|path| path.is_file())
 }
 
 /// Reads the standard output of a pass's processes.

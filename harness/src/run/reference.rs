@@ -61,7 +61,7 @@ impl Reference {
             // This fails only if another experiment has just stored the same entry.
             std::fs::rename(&fresh, &dir).ok();
         }
-        let run = Run { tokens: read_json(&dir.join(TOKENS))?, prompt, recorded: Some(0) };
+        let run = Run::alone(read_json(&dir.join(TOKENS))?, prompt, Some(0));
         Ok(Self { checksums: checksums(&dir)?, trial: Trial::new(run, dir, model.vocab), was_cached })
     }
 

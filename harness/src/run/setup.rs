@@ -1,7 +1,6 @@
 //! Finds every model, program and token that a plan needs, so that bad input is refused before anything is run.
 
 use std::collections::HashMap;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,10 +9,12 @@ use std::time::Instant;
 use particle_engine::{Error, Model, Result, Tokenizer, pack, source, workload};
 use particle_kernels::{Device, registry};
 
+use super::locate::locate;
 use super::options::{Options, Progress};
+use super::simd;
 use super::watch::{MODEL, PROGRAM, Watched};
-use super::{program, simd};
 use crate::machine::{Host, balloon};
+use crate::os::PermissionsExt;
 use crate::plan::{Arm, Comparison, Plan, Program, Source};
 use crate::record::{Inputs, Record};
 use crate::redact::portable;
@@ -58,6 +59,11 @@ impl Setup {
     }
 
     pub fn timed_tokens(&self) -> &[u32] {
+        &self.tokens[..self.plan.workload.bench().span()]
+    }
+
+    /// Those of the first sequence, whose logits are the ones that are checked.
+    pub fn first_sequence(&self) -> &[u32] {
         &self.tokens[..self.plan.workload.prompt_tokens + self.plan.workload.decode_tokens]
     }
 }
@@ -160,7 +166,7 @@ impl Finder<'_> {
                 opened = self.open(&path.to_string_lossy())?;
                 watched.push(opened.contents.clone());
             }
-            let limit = arm.settings.iter().find(|pair| pair.0 == "max-context").and_then(|pair| pair.1.parse().ok());
+            let limit = arm.setting("max-context").and_then(|limit| limit.parse().ok());
             let context = opened.model.config.context.min(limit.filter(|&limit| limit > 0).unwrap_or(usize::MAX));
             let chunk = plan.quality.text_file.as_ref().map_or(0, |_| plan.quality.context);
             for (what, count) in [("the workload", needed), ("a quality chunk", chunk)] {
@@ -225,7 +231,7 @@ impl Finder<'_> {
             let path = match word.as_str() {
                 "{particle}" => self.particle.into(),
                 _ if place > 0 => self.dir.join(word),
-                _ => program::locate(word, self.dir).ok_or_else(|| Error::Invalid(format!("no program `{word}`")))?,
+                _ => locate(word, self.dir).ok_or_else(|| Error::Invalid(format!("no program `{word}`")))?,
             };
             if let Some(file) = path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_PROGRAM_BYTES) {
                 let contents = self.watch(&path)?;
@@ -251,12 +257,13 @@ impl Finder<'_> {
     /// The IDs and where they are from. The baseline's model spells the text for every arm.
     fn workload(&mut self, plan: &Comparison, needed: usize, warnings: &mut Vec<String>) -> Result<(Vec<u32>, String)> {
         let source = match &plan.workload.source {
-            Source::Model => workload::Source::Model,
-            Source::TokensFile(file) => workload::Source::TokensFile(self.dir.join(file)),
-            Source::TextFile(file) => workload::Source::TextFile(self.dir.join(file)),
-            Source::Text(text) => workload::Source::Text(text.clone()),
+            Source::Model => workload::Input::Model,
+            Source::TokensFile(file) => workload::Input::TokensFile(self.dir.join(file)),
+            Source::TextFile(file) => workload::Input::TextFile(self.dir.join(file)),
+            Source::Text(text) => workload::Input::Text(text.clone()),
         };
-        let loaded = source.load(&self.open(&plan.arms[0].model)?.model, needed)?;
+        let loaded =
+            source.load(&self.open(&plan.arms[0].model)?.model, needed, needed.max(plan.workload.bench().span()))?;
         warnings.extend(loaded.warning);
         let origin = match &plan.workload.source {
             Source::Model => loaded.origin,

@@ -9,9 +9,10 @@ use std::time::Instant;
 use particle_engine::{Error, Result};
 
 use super::child::{Child, Output};
+use super::locate::locate;
 use super::options::{Options, Progress};
 use super::setup::Setup;
-use super::{program, tiers};
+use super::tiers;
 use crate::machine::balloon::Balloon;
 use crate::machine::{available_memory, page_cache};
 use crate::parity::probe::Job;
@@ -114,7 +115,7 @@ impl<'a> Stage<'a> {
     }
 
     pub fn start(&self, words: &[String]) -> std::result::Result<Child, Failure> {
-        let mut command = Command::new(program::locate(&words[0], self.working_dir).unwrap_or((&words[0]).into()));
+        let mut command = Command::new(locate(&words[0], self.working_dir).unwrap_or((&words[0]).into()));
         command.args(&words[1..]).current_dir(self.working_dir);
         Child::start(command, &self.scratch)
     }

@@ -24,6 +24,14 @@ pub struct Run {
     pub prompt: usize,
     /// The most positions of each phase at which all operations are recorded. `None` records nothing.
     pub recorded: Option<usize>,
+    /// If more than one, `tokens` are those of the timed workload's first, and its others run beside it.
+    pub sequences: usize,
+}
+
+impl Run {
+    pub fn alone(tokens: Vec<u32>, prompt: usize, recorded: Option<usize>) -> Run {
+        Run { tokens, prompt, recorded, sequences: 1 }
+    }
 }
 
 /// What an arm left behind of a run.
@@ -51,8 +59,14 @@ impl<'a> Runner<'a> {
         if self.arm.program == Program::ThisBuild {
             return Ok(true);
         }
-        let call =
-            Call { subcommand: "logits", tokens: Path::new(""), prompt: 1, decode: 0, flags: vec!["--help".into()] };
+        let call = Call {
+            subcommand: "logits",
+            tokens: Path::new("unread"),
+            prompt: 1,
+            decode: 0,
+            sequences: 1,
+            flags: vec!["--help".into()],
+        };
         match stage.launch(setup, &call.words(self.arm, self.model, &stage.options.particle)) {
             Ok(output) => Ok(output.stdout.contains(RECORD)),
             Err(Stop::Arm(_)) => Ok(false),
@@ -63,7 +77,7 @@ impl<'a> Runner<'a> {
     /// Runs the program's `logits` command into a scratch folder. `pin` is a run whose routing is repeated.
     pub fn take(self, stage: &mut Stage, setup: &Setup, run: Run, pin: Option<&Trial>, folder: &str) -> Attempt<Trial> {
         let trial = Trial::new(run, stage.empty_folder(folder)?, setup.models[0].vocab);
-        let Run { tokens, prompt, recorded } = &trial.run;
+        let Run { ref tokens, prompt, recorded, sequences } = trial.run;
         let mut flags = Vec::new();
         if let Some(most) = recorded {
             flags.push(format!("{RECORD}={}", trial.dir.join(RECORDING).display()));
@@ -71,8 +85,9 @@ impl<'a> Runner<'a> {
         }
         flags.extend(pin.map(|pin| format!("--pin-routing={}", pin.dir.join(RECORDING).display())));
         flags.push(format!("--out={}", trial.logits().display()));
-        let file = stage.token_file(tokens)?;
-        let call = Call { subcommand: "logits", tokens: &file, prompt: *prompt, decode: tokens.len() - prompt, flags };
+        let file = stage.token_file(if sequences > 1 { setup.timed_tokens() } else { tokens })?;
+        let call =
+            Call { subcommand: "logits", tokens: &file, prompt, decode: tokens.len() - prompt, sequences, flags };
         stage.cap_memory(self.arm.machine_memory)?;
         match stage.launch(setup, &call.words(self.arm, self.model, &stage.options.particle)) {
             // The command refuses such logits after writing them. Here they are a finding.
@@ -96,7 +111,7 @@ pub fn in_one_batch(
     folder: &str,
 ) -> Attempt<PathBuf> {
     let runner = Runner::of(setup, arm);
-    let run = Run { tokens: tokens.into(), prompt, recorded: None };
+    let run = Run::alone(tokens.into(), prompt, None);
     if runner.arm.program != Program::ThisBuild {
         return Ok(runner.take(stage, setup, run, None, folder)?.dir);
     }

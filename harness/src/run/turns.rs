@@ -3,19 +3,19 @@
 //! An arm that waits is stopped by a signal, so that no thread of it can work off the clock or slow another arm.
 
 use std::io::{ErrorKind, Read, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use particle_engine::Result;
 use particle_engine::turns::FINISHED;
-use rustix::process::Signal;
 
 use super::child::{self, Child, Output, POLL};
 use super::program;
 use super::setup::Setup;
 use super::stage::Stage;
+use crate::os::process::Signal;
+use crate::os::{UnixListener, UnixStream};
 use crate::record::Failure;
 use crate::{At, schedule};
 

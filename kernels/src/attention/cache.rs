@@ -1,24 +1,23 @@
-//! One layer's keys and values, in tiles of 64 positions.
+//! One layer's keys and values of one sequence, in tiles of a page's positions.
 //!
 //! A head's tile is its keys as `[dimension][position]`, then its values as `[position][dimension]`. Both products of
-//! attention then multiply one number by a contiguous run. Tiles follow each other by position, then by head, so
-//! only the positions in use take memory.
-
-use std::ops::Range;
+//! attention then multiply one number by a contiguous run. With `q8_0` the keys' scales follow, then the values', each
+//! as `[group of dimensions][position]`.
 
 use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::memory::Floats;
+use crate::os::Floats;
 use crate::simd::Simd;
-use crate::{KvType, Pool, Result};
-
-pub(super) const TILE: usize = 64;
+use crate::{KvType, PAGE, math};
 
 pub(super) trait Element: Pod + Send + Sync {
+    const IS_SCALED: bool = false;
+
     fn load<S: Simd>(s: S, values: &[Self]) -> S::Floats;
-    fn narrow(values: &[f32], out: &mut [Self]);
+    /// Rounds one key or one value, and sets its scales if this type has any.
+    fn narrow(values: &[f32], out: &mut [Self], scales: &mut [f16]);
 }
 
 impl Element for f32 {
@@ -27,7 +26,7 @@ impl Element for f32 {
         s.load(values)
     }
 
-    fn narrow(values: &[f32], out: &mut [f32]) {
+    fn narrow(values: &[f32], out: &mut [f32], _: &mut [f16]) {
         out.copy_from_slice(values);
     }
 }
@@ -38,89 +37,137 @@ impl Element for f16 {
         s.load_f16(values)
     }
 
-    fn narrow(values: &[f32], out: &mut [f16]) {
+    fn narrow(values: &[f32], out: &mut [f16], _: &mut [f16]) {
         out.convert_from_f32_slice(values);
     }
 }
 
-pub struct KvCache {
+impl Element for i8 {
+    const IS_SCALED: bool = true;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, values: &[i8]) -> S::Floats {
+        s.load_i8(values)
+    }
+
+    fn narrow(values: &[f32], out: &mut [i8], scales: &mut [f16]) {
+        for ((values, codes), scale) in values.chunks(KvType::GROUP).zip(out.chunks_mut(KvType::GROUP)).zip(scales) {
+            // Comparing bits makes a NaN the largest, so that it reaches the scale.
+            let largest = f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max));
+            let inverse = 127.0 / largest.max(1e-36);
+            codes.iter_mut().zip(values).for_each(|(code, value)| *code = math::round(value * inverse).1 as i8);
+            *scale = f16::from_f32(largest / 127.0);
+        }
+    }
+}
+
+/// Where one layer lies in every page.
+#[derive(Clone, Copy)]
+pub(super) struct LayerLayout {
     pub kv_type: KvType,
     pub heads: usize,
     pub head_size: usize,
-    storage: Floats,
+    pub offset: usize,
 }
 
-impl KvCache {
-    pub fn new(kv_type: KvType, heads: usize, head_size: usize, context: usize) -> Result<KvCache> {
-        let storage = Floats::new(KvCache::bytes(kv_type, heads, head_size, context) / 4)?;
-        Ok(KvCache { kv_type, heads, head_size, storage })
-    }
-
-    pub fn bytes(kv_type: KvType, heads: usize, head_size: usize, context: usize) -> usize {
-        context.next_multiple_of(TILE) * heads * (head_size + head_size.next_multiple_of(16)) * kv_type.bytes()
-    }
-
+impl LayerLayout {
     /// A row of values is padded to whole vectors.
-    pub(super) fn value_stride(&self) -> usize {
+    pub fn value_stride(&self) -> usize {
         self.head_size.next_multiple_of(16)
     }
 
-    fn tile_len(&self) -> usize {
-        TILE * (self.head_size + self.value_stride())
+    fn element_bytes(&self) -> usize {
+        PAGE * (self.head_size + self.value_stride()) * self.kv_type.element_bytes()
     }
 
-    /// Keys and values.
-    #[inline(always)]
-    pub(super) fn tile<E: Element>(&self, tile: usize, head: usize) -> (&[E], &[E]) {
-        let start = (tile * self.heads + head) * self.tile_len();
-        bytemuck::cast_slice(&self.storage)[start..][..self.tile_len()].split_at(TILE * self.head_size)
+    pub fn tile_bytes(&self) -> usize {
+        self.element_bytes() + 2 * PAGE * self.kv_type.scales(self.head_size) * size_of::<f16>()
     }
 
-    /// Stores `positions`. `row(i)` holds the keys of all heads, then their values, for the `i`-th of them.
-    pub fn store<'a>(&mut self, pool: &mut Pool, positions: Range<usize>, row: impl Fn(usize) -> &'a [f32] + Sync) {
+    /// Stores one head's key and value for each of `rows`, from place `first` of its tile on.
+    pub fn store<'a>(&self, tile: &mut [u8], first: usize, rows: impl Iterator<Item = [&'a [f32]; 2]>) {
         match self.kv_type {
-            KvType::F32 => self.store_as::<f32>(pool, positions, &row),
-            KvType::F16 => self.store_as::<f16>(pool, positions, &row),
+            KvType::F32 => self.store_as::<f32>(tile, first, rows),
+            KvType::F16 => self.store_as::<f16>(tile, first, rows),
+            KvType::Q8_0 => self.store_as::<i8>(tile, first, rows),
         }
     }
 
-    fn store_as<'a, E: Element>(
-        &mut self,
-        pool: &mut Pool,
-        positions: Range<usize>,
-        row: &(dyn Fn(usize) -> &'a [f32] + Sync),
-    ) {
-        let (heads, size, stride, tile_len) = (self.heads, self.head_size, self.value_stride(), self.tile_len());
-        let tiles = positions.start / TILE..positions.end.div_ceil(TILE);
-        let storage: &mut [E] = bytemuck::cast_slice_mut(&mut self.storage);
-        let storage = &mut storage[tiles.start * heads * tile_len..tiles.end * heads * tile_len];
-        // By head, as attention is, so that a tile tends to be written by the core that reads it.
-        pool.for_chunks(storage, tile_len, |index, tile| {
-            let (first, head) = ((tiles.start + index / heads) * TILE, index % heads);
-            let (keys, values) = tile.split_at_mut(TILE * size);
-            let mut key = vec![E::zeroed(); size];
-            for position in first.max(positions.start)..positions.end.min(first + TILE) {
-                let row = row(position - positions.start);
-                E::narrow(&row[head * size..][..size], &mut key);
-                keys.chunks_exact_mut(TILE).zip(&key).for_each(|(run, &element)| run[position - first] = element);
-                E::narrow(&row[(heads + head) * size..][..size], &mut values[(position - first) * stride..][..size]);
-            }
-        });
+    fn store_as<'a, E: Element>(&self, tile: &mut [u8], first: usize, rows: impl Iterator<Item = [&'a [f32]; 2]>) {
+        fn set_column<T: Copy>(table: &mut [T], column: usize, values: &[T]) {
+            table.as_chunks_mut::<PAGE>().0.iter_mut().zip(values).for_each(|(run, &value)| run[column] = value);
+        }
+        let size = self.head_size;
+        let groups = self.kv_type.scales(size);
+        let (elements, all_scales) = tile.split_at_mut(self.element_bytes());
+        let (keys, values) = bytemuck::cast_slice_mut::<_, E>(elements).split_at_mut(PAGE * size);
+        let mut narrowed = vec![E::zeroed(); size];
+        let mut scales = vec![f16::ZERO; 2 * groups];
+        for (place, [key, value]) in (first..).zip(rows) {
+            E::narrow(key, &mut narrowed, &mut scales[..groups]);
+            E::narrow(value, &mut values[place * self.value_stride()..][..size], &mut scales[groups..]);
+            set_column(keys, place, &narrowed);
+            set_column(bytemuck::cast_slice_mut(all_scales), place, &scales);
+        }
+    }
+}
+
+pub(super) struct Tile<'a, E> {
+    pub keys: &'a [E],
+    pub values: &'a [E],
+    pub scales: &'a [f16],
+}
+
+pub struct KvCache<'a> {
+    pub kv_type: KvType,
+    pub heads: usize,
+    pub head_size: usize,
+    layout: LayerLayout,
+    /// All pages by their numbers, and the numbers of this sequence's.
+    pages: &'a [Option<Floats>],
+    table: &'a [usize],
+}
+
+impl<'a> KvCache<'a> {
+    pub(super) fn new(layout: LayerLayout, pages: &'a [Option<Floats>], table: &'a [usize]) -> Self {
+        KvCache { kv_type: layout.kv_type, heads: layout.heads, head_size: layout.head_size, layout, pages, table }
+    }
+
+    pub(super) fn value_stride(&self) -> usize {
+        self.layout.value_stride()
+    }
+
+    #[inline(always)]
+    pub(super) fn tile<E: Element>(&self, index: usize, head: usize) -> Tile<'a, E> {
+        let layout = &self.layout;
+        let page: &[u8] = bytemuck::cast_slice(self.pages[self.table[index]].as_ref().expect("an open page"));
+        let tile = &page[layout.offset + head * layout.tile_bytes()..][..layout.tile_bytes()];
+        let (elements, scales) = tile.split_at(layout.element_bytes());
+        let (keys, values) = bytemuck::cast_slice(elements).split_at(PAGE * layout.head_size);
+        Tile { keys, values, scales: bytemuck::cast_slice(scales) }
     }
 
     pub fn key(&self, position: usize, head: usize, dimension: usize) -> f32 {
-        self.element(position, head, dimension * TILE + position % TILE)
+        self.element(position, head, dimension * PAGE + position % PAGE, dimension / KvType::GROUP)
     }
 
     pub fn value(&self, position: usize, head: usize, dimension: usize) -> f32 {
-        self.element(position, head, TILE * self.head_size + position % TILE * self.value_stride() + dimension)
+        let index = PAGE * self.head_size + position % PAGE * self.value_stride() + dimension;
+        self.element(position, head, index, self.kv_type.scales(self.head_size) + dimension / KvType::GROUP)
     }
 
-    fn element(&self, position: usize, head: usize, index: usize) -> f32 {
-        let index = (position / TILE * self.heads + head) * self.tile_len() + index;
+    /// `index` counts the tile's keys, then its values, and `group` their scales.
+    fn element(&self, position: usize, head: usize, index: usize, group: usize) -> f32 {
+        fn at<E: Copy>(tile: &Tile<E>, index: usize) -> E {
+            *tile.keys.get(index).unwrap_or_else(|| &tile.values[index - tile.keys.len()])
+        }
         match self.kv_type {
-            KvType::F32 => self.storage[index],
-            KvType::F16 => bytemuck::cast_slice::<_, f16>(&self.storage)[index].to_f32(),
+            KvType::F32 => at(&self.tile::<f32>(position / PAGE, head), index),
+            KvType::F16 => at(&self.tile::<f16>(position / PAGE, head), index).to_f32(),
+            KvType::Q8_0 => {
+                let tile = self.tile::<i8>(position / PAGE, head);
+                f32::from(at(&tile, index)) * tile.scales[group * PAGE + position % PAGE].to_f32()
+            }
         }
     }
 }

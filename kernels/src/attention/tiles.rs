@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::cache::{Element, TILE};
+use super::cache::Element;
 use super::{KvCache, Queries};
 use crate::pool::Disjoint;
 use crate::simd::{Simd, each, with_simd};
-use crate::{Isa, KvType, math};
+use crate::{Isa, KvType, PAGE, math};
+
+const TILE: usize = PAGE;
 
 /// Query rows that a block aims for: enough to pay for reading a tile, few enough for the first-level cache.
 const ROWS: usize = 32;
@@ -17,7 +19,7 @@ const ROWS: usize = 32;
 pub struct Block<'a> {
     isa: Isa,
     queries: &'a Queries<'a>,
-    cache: &'a KvCache,
+    cache: &'a KvCache<'a>,
     kv_head: usize,
     group: usize,
     tokens: Range<usize>,
@@ -35,6 +37,7 @@ pub struct Partial {
     values: Vec<f32>,
     /// Working memory for one tile.
     scores: Vec<[f32; TILE]>,
+    scales: Vec<f32>,
 }
 
 impl<'a> Block<'a> {
@@ -79,28 +82,39 @@ impl<'a> Block<'a> {
         match self.cache.kv_type {
             KvType::F32 => with_simd!(self.isa, s => self.add_tiles::<_, f32>(s, tiles, partial)),
             KvType::F16 => with_simd!(self.isa, s => self.add_tiles::<_, f16>(s, tiles, partial)),
+            KvType::Q8_0 => with_simd!(self.isa, s => self.add_tiles::<_, i8>(s, tiles, partial)),
         }
     }
 
     /// A position that a row may not see gets weight 0, which leaves its sums as they are.
     #[inline(always)]
     fn add_tiles<S: Simd, E: Element>(&self, s: S, tiles: Range<usize>, partial: &mut Partial) {
-        let (size, stride, first) =
-            (self.cache.head_size, self.cache.value_stride(), self.queries.position + self.tokens.start);
-        for tile in tiles {
-            let (keys, values) = self.cache.tile::<E>(tile, self.kv_head);
-            let mut next = self.cache.tile::<E>((tile + 1).min((self.end() - 1) / TILE), self.kv_head).0.as_ptr();
-            let keys = Operand { rows: keys, stride: TILE, depth: size };
+        let size = self.cache.head_size;
+        let stride = self.cache.value_stride();
+        let first = self.queries.position + self.tokens.start;
+        let mut scales = std::mem::take(&mut partial.scales);
+        for index in tiles {
+            let tile = self.cache.tile::<E>(index, self.kv_head);
+            let mut next = self.cache.tile::<E>((index + 1).min((self.end() - 1) / TILE), self.kv_head).keys.as_ptr();
+            scales.resize(tile.scales.len(), 0.0);
+            for (narrow, wide) in tile.scales.chunks_exact(S::LANES).zip(scales.chunks_exact_mut(S::LANES)) {
+                s.store(s.load_f16(narrow), wide);
+            }
+            let (key_scales, value_scales) = scales.split_at(scales.len() / 2);
+
+            let keys = Operand { rows: tile.keys, stride: TILE, depth: size, scales: Scales::OfKeys(key_scales) };
             partial.scores.fill([0.0; TILE]);
             multiply(s, &self.scaled, size, keys, &mut next, partial.scores.as_flattened_mut());
             for token in 0..self.tokens.len() {
                 for row in token * self.group..(token + 1) * self.group {
-                    partial.absorb(s, row, stride, (first + token + 1).saturating_sub(tile * TILE));
+                    partial.absorb(s, row, stride, (first + token + 1).saturating_sub(index * TILE));
                 }
             }
-            let values = Operand { rows: values, stride, depth: (self.end() - tile * TILE).min(TILE) };
+            let depth = (self.end() - index * TILE).min(TILE);
+            let values = Operand { rows: tile.values, stride, depth, scales: Scales::OfValues(value_scales) };
             multiply(s, partial.scores.as_flattened(), TILE, values, &mut next, &mut partial.values);
         }
+        partial.scales = scales;
     }
 
     /// Writes the block's heads.
@@ -189,6 +203,24 @@ struct Operand<'a, E> {
     rows: &'a [E],
     stride: usize,
     depth: usize,
+    scales: Scales<'a>,
+}
+
+/// As `[group of dimensions][position]`. Keys have a position in each column, and values one in each row.
+#[derive(Clone, Copy)]
+enum Scales<'a> {
+    OfKeys(&'a [f32]),
+    OfValues(&'a [f32]),
+}
+
+impl Scales<'_> {
+    #[inline(always)]
+    fn at<S: Simd>(self, s: S, row: usize, column: usize) -> S::Floats {
+        match self {
+            Scales::OfKeys(scales) => s.load(&scales[row / KvType::GROUP * TILE + column..]),
+            Scales::OfValues(scales) => s.float(scales[column / KvType::GROUP * TILE + row]),
+        }
+    }
 }
 
 /// `out[row][column] += factors[row][k] * operand[k][column]`, for one `k` after another. The first rows also fetch
@@ -243,7 +275,7 @@ fn across<S: Simd, E: Element, const R: usize, const C: usize>(
 fn patch<S: Simd, E: Element, const R: usize, const C: usize>(
     s: S,
     factors: [&[f32]; R],
-    Operand { rows, stride, depth }: Operand<E>,
+    Operand { rows, stride, depth, scales }: Operand<E>,
     column: usize,
     ahead: *const E,
     out: &mut [f32],
@@ -257,7 +289,10 @@ fn patch<S: Simd, E: Element, const R: usize, const C: usize>(
         }
         ahead = ahead.wrapping_add(width);
         let row = &row[column..column + width];
-        let elements: [_; C] = each!(c => E::load(s, &row[c * S::LANES..]));
+        let mut elements: [_; C] = each!(c => E::load(s, &row[c * S::LANES..]));
+        if E::IS_SCALED {
+            elements = each!(c => s.mul(elements[c], scales.at(s, k, column + c * S::LANES)));
+        }
         sums = each!(r => each!(c => s.mul_add(s.float(factors[r][k]), elements[c], sums[r][c])));
     }
     for (r, sums) in sums.iter().enumerate() {

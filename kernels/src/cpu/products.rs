@@ -14,6 +14,13 @@ fn task_rows(weights: &Matrix, tokens: usize) -> usize {
     bytes.div_ceil(weights.format.bytes(weights.columns)).next_multiple_of(panel)
 }
 
+/// A projection variant, and what it multiplies quantized weights with.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub project: Project,
+    pub activations: Activations,
+}
+
 /// What becomes of a product.
 #[derive(Clone, Copy)]
 pub enum Then<'a> {
@@ -26,7 +33,6 @@ pub enum Then<'a> {
 }
 
 /// Row `to[i]` of `output`, from `column` on, gets `weights` times row `from[i]` of `input`.
-/// The products of one dispatch must not write to the same place.
 pub struct Product<'a> {
     pub weights: &'a Matrix,
     pub input: &'a [f32],
@@ -87,7 +93,26 @@ impl Multiplier {
         Ok(Multiplier { workers: (0..pool.threads()).map(|_| Worker::default()).collect(), pool, isa })
     }
 
-    pub fn run(&mut self, project: Project, activations: Activations, products: &[Product]) {
+    /// The first rows of `output` get `weights` times `rows` of `input`.
+    pub fn run_plain(
+        &mut self,
+        kernel: Kernel,
+        weights: &Matrix,
+        input: &[f32],
+        rows: Range<usize>,
+        output: &mut [f32],
+        then: Then,
+    ) {
+        let from = Vec::from_iter(rows.start as u32..rows.end as u32);
+        let to = Vec::from_iter(0..rows.len() as u32);
+        let output = Disjoint::new(output);
+        // SAFETY: the rows differ, and each is as long as the stride.
+        unsafe { self.run(kernel, &[Product { from: &from, then, ..Product::plain(weights, input, &to, &output) }]) };
+    }
+
+    /// # Safety
+    /// No two rows of `products`, of one or of several, may be written to the same place.
+    pub unsafe fn run(&mut self, Kernel { project, activations }: Kernel, products: &[Product]) {
         let (mut tiles, mut tasks) = (Vec::with_capacity(products.len()), 0);
         for product in products {
             let (weights, tokens) = (product.weights, product.from.len());
@@ -159,5 +184,26 @@ impl Worker {
                 Then::Gate(_) => math::swiglu(values, &self.results[1][result], out),
             }
         })
+    }
+}
+
+/// What one thread needs to do a whole piece of work by itself.
+#[repr(align(128))]
+pub struct Lane {
+    pub multiplier: Multiplier,
+    pub hidden: Vec<f32>,
+}
+
+/// The threads, for work that they share and for work that each does alone.
+pub struct Threads {
+    pub all: Multiplier,
+    pub lanes: Vec<Lane>,
+}
+
+impl Threads {
+    pub fn new(isa: Isa, count: usize) -> Result<Threads> {
+        let all = Multiplier::new(isa, count)?;
+        let lane = |_| Ok(Lane { multiplier: Multiplier::new(isa, 1)?, hidden: Vec::new() });
+        Ok(Threads { lanes: (0..all.pool.threads()).map(lane).collect::<Result<_>>()?, all })
     }
 }

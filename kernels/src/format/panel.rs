@@ -1,7 +1,6 @@
 //! Reads weights from as many rows as there are lanes, straight from their native blocks.
 
 use super::Format;
-use super::layouts::{Layout, with_layout};
 use crate::simd::{Simd, each};
 
 /// Weights that share an activation scale.
@@ -50,11 +49,6 @@ impl<'a, S: Simd> Panel<'a, S> {
         Panel { first: self.first.wrapping_add(at), len, ..self }
     }
 
-    #[inline(always)]
-    pub fn block<L: Layout>(self, index: usize) -> Self {
-        self.columns(index * L::BYTES, L::BYTES)
-    }
-
     /// The four words from byte `at` on.
     #[inline(always)]
     pub fn words4(self, at: usize) -> [S::Words; 4] {
@@ -66,59 +60,6 @@ impl<'a, S: Simd> Panel<'a, S> {
     pub fn words8(self, at: usize) -> [S::Words; 8] {
         // SAFETY: `columns` keeps the invariant for these 32 bytes.
         unsafe { self.simd.words8(self.columns(at, 32).first, self.stride) }
-    }
-
-    /// Fills `out` with the groups of a quantized format, from weight `column` on.
-    #[inline(always)]
-    pub fn unpack(self, format: Format, column: usize, out: &mut [Group<S>]) {
-        with_layout!(format, L => self.unpack_as::<L>(column, out), else unreachable!("{format} has no codes"))
-    }
-
-    /// Not inlined, so that each layout is compiled once for all the kernels that go through a buffer.
-    #[inline(never)]
-    fn unpack_as<L: Layout>(self, column: usize, out: &mut [Group<S>]) {
-        self.simd.enable(
-            #[inline(always)]
-            || {
-                for (index, groups) in out.chunks_exact_mut(L::LEN / GROUP).enumerate() {
-                    L::unpack(
-                        self.block::<L>(column / L::LEN + index),
-                        #[inline(always)]
-                        |index, group| groups[index] = group,
-                    );
-                }
-            },
-        )
-    }
-
-    /// Fills `out`, whole groups and at most a strip, with the weights from `column` on.
-    #[inline(always)]
-    pub fn dequantize(self, format: Format, column: usize, out: &mut [S::Floats]) {
-        let s = self.simd;
-        match format {
-            Format::F32 | Format::F16 | Format::BF16 => {
-                let (size, runs) = (format.block_bytes(), out.as_chunks_mut::<8>().0);
-                for (index, runs) in runs.chunks_exact_mut(4 / size).enumerate() {
-                    let words = self.words8(size * column + 32 * index);
-                    runs[0] = float_run(s, format, &words, 0);
-                    if size == 2 {
-                        runs[1] = float_run(s, format, &words, 1);
-                    }
-                }
-            }
-            _ => {
-                let mut groups = [Group::zero(s); STRIP / GROUP];
-                self.unpack(format, column, &mut groups[..out.len() / GROUP]);
-                for (group, out) in groups.iter().zip(out.as_chunks_mut::<4>().0.chunks_exact_mut(8)) {
-                    for (word, out) in out.iter_mut().enumerate() {
-                        *out = each!(byte => {
-                            let code = s.convert(s.and(s.shr(group.codes[word], 8 * byte as u32), s.word(255)));
-                            s.mul_add(code, group.scales[word / 4], group.offsets[word / 4])
-                        });
-                    }
-                }
-            }
-        }
     }
 }
 

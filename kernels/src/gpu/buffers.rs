@@ -1,20 +1,32 @@
 //! The working memory of a back end, carved from one allocation. Sizes are counted in 4-byte words.
 
-use super::attention;
+use super::arguments::{Tile, after, words};
 use super::driver::Address;
-use crate::{Capacity, Shape};
+use super::step::Step;
+use crate::{AttentionShape, Capacity, Pick, Shape};
 
-/// The address `words` after `address`.
-pub fn after(address: Address, words: usize) -> Address {
-    address + 4 * words as u64
+/// Positions that one block of split attention takes.
+pub const RUN: usize = 128;
+/// A grid has a multiple of this many runs, so that a replayed step serves many positions.
+pub const RUN_STEP: usize = 8;
+/// Split attention takes as many tokens at a time as have their parts fit in this many words.
+const PART_WORDS: usize = 8 << 20;
+
+/// The runs for a token that sees `positions`.
+pub fn runs(positions: usize) -> usize {
+    positions.div_ceil(RUN).next_multiple_of(RUN_STEP)
 }
 
-/// A row for each token.
+/// What one run of one token leaves for all heads.
+pub fn run_words(shape: &AttentionShape) -> usize {
+    shape.heads * (shape.head_size + 2)
+}
+
 #[derive(Clone, Copy)]
 pub struct RouterBuffers {
+    /// A row for each token.
     pub logits: Address,
-    pub scores: Address,
-    pub ranking: Address,
+    /// The batch's picks, with its scores and then its ranking right behind them, so that one copy fetches all.
     pub picks: Address,
 }
 
@@ -26,15 +38,17 @@ pub struct Branches {
 }
 
 pub struct Buffers {
-    /// The batch's first position, three words of padding, then each token's rotations.
     pub step: Address,
     pub residual: Address,
+    /// The residual of a narrowed batch, if its rows did not lie together.
+    pub narrowed: Address,
     /// The normalized residual, and any other input, in the form that a product reads.
     pub normed: Address,
     pub converted: Address,
     pub qkv: Address,
     /// What split attention has found in each run of positions.
     pub parts: Address,
+    pub part_words: usize,
     pub attended: Address,
     pub router: RouterBuffers,
     /// For a router that is run early.
@@ -43,42 +57,46 @@ pub struct Buffers {
     pub shared: Branches,
     /// The tiles of a listed product, then its branches.
     pub list: Address,
-    /// Where each layer's resident experts are: a tile for each one's first half, then one for each second half.
+    /// Where each layer's resident experts are: a tile for each one's gate and up, then one for each down.
     pub tables: Address,
     pub bytes: u64,
 }
 
-/// Words in a `Tile` of product.h.
-pub const TILE: usize = 6;
-
 impl Buffers {
     pub fn new(shape: &Shape, capacity: Capacity, base: Address) -> Buffers {
-        let (mixture, batch, hidden) = (&shape.mixture, capacity.batch, shape.hidden);
-        let (branches, mut end) = (batch * mixture.top_k, base);
+        let Shape { mixture, hidden, .. } = *shape;
+        let batch = capacity.batch;
+        let branches = batch * mixture.top_k;
+        let mut end = base;
         let mut take = |words: usize| {
             let next = after(end, words.next_multiple_of(64));
             std::mem::replace(&mut end, next)
         };
-        let mut router = || {
-            let [logits, scores, ranking] = [batch * mixture.experts; 3].map(&mut take);
-            RouterBuffers { logits, scores, ranking, picks: take(2 * branches) }
+        let mut router = || RouterBuffers {
+            logits: take(batch * mixture.experts),
+            picks: take(words::<Pick>(branches) + 2 * batch * mixture.experts),
         };
+        let query_width = shape.widest(AttentionShape::query_width);
         // No form of a row of 64 or more values is larger than its floats.
-        let widest = [shape.query_width(), shape.shared_width, mixture.top_k * mixture.width.max(64), 64];
+        let widest = [query_width, shape.shared_width, mixture.top_k * mixture.width.max(64), 64];
+        let one_token = runs(capacity.context) * shape.widest(run_words);
+        let part_words = (batch * one_token).min(PART_WORDS).max(one_token);
         Buffers {
             router: router(),
             early_router: router(),
-            step: take(4 + batch * 2 * shape.rope.frequencies.len()),
+            step: take(Step::usual_words(shape, capacity)),
             residual: take(batch * hidden),
+            narrowed: take(batch * hidden),
             normed: take(batch * hidden.max(64)),
             converted: take(batch * widest.into_iter().fold(0, usize::max)),
-            qkv: take(batch * shape.qkv_width()),
-            parts: take(attention::part_words(shape, capacity)),
-            attended: take(batch * shape.query_width()),
+            qkv: take(batch * shape.widest(AttentionShape::qkv_width)),
+            parts: take(part_words),
+            part_words,
+            attended: take(batch * query_width),
             // A decode step puts the shared expert after the routed ones.
             routed: Branches { hidden: take((branches + 1) * mixture.width), output: take(branches * hidden) },
             shared: Branches { hidden: take(batch * shape.shared_width), output: take(batch * hidden) },
-            list: take(branches * (TILE + 1)),
+            list: take(words::<Tile>(branches) + branches),
             tables: take(shape.layers * table_words(shape)),
             bytes: end - base,
         }
@@ -86,5 +104,5 @@ impl Buffers {
 }
 
 pub fn table_words(shape: &Shape) -> usize {
-    2 * TILE * (shape.mixture.experts + 1)
+    words::<Tile>(2 * (shape.mixture.experts + 1))
 }

@@ -2,11 +2,18 @@
 
 use std::sync::Arc;
 
-use super::Room;
-use crate::{Device, Matrix, Memory, Result};
+use crate::{Bus, Device, Matrix, Memory, Result};
 
 /// Of device memory, as a kernel sees it. 0 is the null pointer.
 pub type Address = u64;
+
+/// What a GPU has room for, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    pub free: u64,
+    /// Whether the GPU works in the host's memory, so that what it holds is the process's footprint too.
+    pub is_host_memory: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
@@ -59,13 +66,4 @@ pub trait Driver: Send {
 
     /// Waits for everything submitted, and returns the seconds that the GPU spent on it.
     fn wait(&mut self) -> Result<f64>;
-}
-
-/// Carries experts to a GPU that has memory of its own, on several threads at once and beside its kernels.
-pub trait Bus: Send + Sync {
-    /// Locks pages in place for the bus's life, which lets it read them at full speed.
-    fn pin(&self, memory: &Arc<Memory>) -> Result<()>;
-
-    /// Copies `bytes` to the GPU's copy of some slots, at the host address `to`. No kernel may be using that part.
-    fn send(&self, bytes: &[u8], to: *const u8) -> Result<()>;
 }

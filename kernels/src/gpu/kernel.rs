@@ -2,17 +2,17 @@
 
 use std::fmt::Write;
 
-use crate::{Device, Gating, KvType, RopeStyle, Shape};
+use crate::{Device, Gating, KvType, PAGE, Shape};
 
-macro_rules! sources {
+macro_rules! programs {
     ($($name:ident = $($file:literal)+;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum Source { $($name),* }
+        pub enum Program { $($name),* }
 
-        impl Source {
+        impl Program {
             fn text(self) -> &'static str {
                 match self {
-                    $(Source::$name => concat!(
+                    $(Program::$name => concat!(
                         include_str!("source/common.h"),
                         $("#line 1 \"", $file, "\"\n", include_str!(concat!("source/", $file)),)+
                     )),*
@@ -22,13 +22,13 @@ macro_rules! sources {
     };
 }
 
-sources! {
+programs! {
     Copy = "copy.cu";
     Prepare = "inputs.h" "prepare.cu";
     ProductReference = "formats.h" "inputs.h" "product.h" "dot.h" "product_reference.cu";
     ProductVector = "formats.h" "inputs.h" "product.h" "dot.h" "stream.h" "routing.h" "product_vector.cu";
     ProductTensor = "formats.h" "inputs.h" "product.h" "product_tensor.cu";
-    Contract = "formats.h" "inputs.h" "product.h" "dot.h" "stream.h" "routing.h" "contract.cu";
+    Down = "formats.h" "inputs.h" "product.h" "dot.h" "stream.h" "routing.h" "down.cu";
     Route = "routing.h" "route.cu";
     Combine = "combine.cu";
     Store = "heads.h" "store.cu";
@@ -40,7 +40,7 @@ sources! {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
-    pub source: Source,
+    pub program: Program,
     pub threads: usize,
     /// Blocks that should fit on one multiprocessor at once.
     pub resident: usize,
@@ -48,8 +48,8 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn new(source: Source, threads: usize) -> Kernel {
-        Kernel { source, threads, resident: 1, macros: Vec::with_capacity(16) }
+    pub fn new(program: Program, threads: usize) -> Kernel {
+        Kernel { program, threads, resident: 1, macros: Vec::with_capacity(16) }
     }
 
     pub fn resident(self, resident: usize) -> Kernel {
@@ -66,7 +66,7 @@ impl Kernel {
         let mut text = preamble.to_string();
         define(&mut text, &[("THREADS", self.threads), ("RESIDENT_BLOCKS", self.resident)]);
         define(&mut text, &self.macros);
-        text + self.source.text()
+        text + self.program.text()
     }
 }
 
@@ -80,24 +80,17 @@ pub fn preamble(device: Device, shape: &Shape, kv_type: KvType) -> String {
     let (mut text, mixture) = (prelude.to_string(), &shape.mixture);
     let counts = [
         ("HIDDEN", shape.hidden),
-        ("HEADS", shape.heads),
-        ("KV_HEADS", shape.kv_heads),
-        ("HEAD_SIZE", shape.head_size),
-        ("PAIRS", shape.rope.frequencies.len()),
-        ("ROPE_HALVES", usize::from(shape.rope.style == RopeStyle::Halves)),
+        ("PAGE", PAGE),
         ("KV_F16", usize::from(kv_type == KvType::F16)),
+        ("KV_Q8", usize::from(kv_type == KvType::Q8_0)),
         // A dense model never routes, but its arrays may not be empty.
         ("EXPERTS", mixture.experts.max(1)),
         ("TOP_K", mixture.top_k.max(1)),
         ("SIGMOID", usize::from(mixture.gating == Gating::Sigmoid)),
         ("NORMALIZE", usize::from(mixture.normalize)),
     ];
-    let floats = [
-        ("EPSILON", shape.norm_epsilon),
-        ("ATTENTION_SCALE", shape.attention_scale),
-        ("RESIDUAL_SCALE", shape.residual_scale),
-        ("MIXTURE_SCALE", mixture.scale),
-    ];
+    let floats =
+        [("EPSILON", shape.norm_epsilon), ("RESIDUAL_SCALE", shape.residual_scale), ("MIXTURE_SCALE", mixture.scale)];
     define(&mut text, &counts);
     define(&mut text, &floats.map(|(name, value)| (name, format!("float_of({}u)", value.to_bits()))));
     text

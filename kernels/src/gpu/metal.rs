@@ -16,8 +16,7 @@ use objc2_metal::{
     MTLLanguageVersion, MTLLibrary, MTLResource, MTLResourceOptions, MTLResourceUsage, MTLSize,
 };
 
-use super::Room;
-use super::driver::{Address, Driver, Launch, Traits};
+use super::driver::{Address, Driver, Launch, Room, Traits};
 use crate::parallel::in_parallel;
 use crate::{Device, Error, Matrix, Memory, Result};
 

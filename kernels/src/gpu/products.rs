@@ -1,19 +1,18 @@
 //! Matrix products: which kernel runs one, in which form it gets its input, and how its tokens are tiled.
 
-use super::SMALL_BATCH;
-use super::backend::Gpu;
-use super::buffers::after;
+use super::arguments::{PrepareArguments, ProductArguments, Tile, after, words};
 use super::driver::Address;
-use super::kernel::{Kernel, Source};
+use super::kernel::{Kernel, Program};
+use super::state::{Form, Gpu, Input};
 use super::tiling::{Ring, Tiling};
 use crate::{Activations, Format, Matrix, Result};
 
-/// The values are those of the `FORM_` macros in inputs.h.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    F32,
-    Q8,
-    F16,
+/// The values are those of the `TILES_` macros in product.h.
+#[derive(Clone, Copy)]
+pub enum TileKind {
+    Direct,
+    Listed,
+    Picked,
 }
 
 /// The values are those of the `THEN_` macros in product.h.
@@ -31,18 +30,22 @@ pub enum Role {
     /// Decides which weights run, so its input is never rounded.
     Router,
     Ffn,
-}
-
-/// Rows of floats, which go through an RMS norm first unless `norm` is 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Input {
-    pub address: Address,
-    pub norm: Address,
-    pub tokens: usize,
+    /// Takes a few rows at a time, so never on tensor cores.
+    Head,
 }
 
 /// A matrix, and the up matrix that goes with it if it is a gate.
-pub type Pair = [Address; 2];
+#[derive(Clone, Copy)]
+pub struct Pair {
+    pub weights: Address,
+    pub up: Address,
+}
+
+impl Pair {
+    pub fn tile(self, first: usize, count: usize) -> Tile {
+        Tile { weights: self.weights, up: self.up, first: first as u32, count: count as u32 }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Tiles<'a> {
@@ -71,11 +74,6 @@ impl<'a> Product<'a> {
     pub fn new(role: Role, like: &'a Matrix, tiles: Tiles<'a>, input: Input, output: Address) -> Product<'a> {
         Product { role, like, tiles, input, output, stride: like.rows, then: Then::Store, scale: 1.0 }
     }
-}
-
-/// A `Tile` of product.h.
-pub fn tile([weights, up]: Pair, first: usize, count: usize) -> [u64; 3] {
-    [weights, up, first as u64 | (count as u64) << 32]
 }
 
 pub fn format_macros(like: &Matrix) -> [(&'static str, usize); 4] {
@@ -112,7 +110,7 @@ impl Gpu {
     }
 
     /// The kernel and form for a product, which are noted as having run.
-    fn method(&mut self, product: &Product) -> (Source, Form) {
+    fn method(&mut self, product: &Product) -> (Program, Form) {
         let (like, is_router) = (product.like, product.role == Role::Router);
         let (setting, chosen) = if product.role == Role::Ffn {
             ("ffn-vector", self.chosen.ffn)
@@ -120,60 +118,79 @@ impl Gpu {
             ("projection", self.chosen.projection)
         };
         let suits = like.format.is_quantized() && like.columns.is_multiple_of(64) && like.rows.is_multiple_of(2);
-        let batched = chosen == Source::ProductTensor && product.input.tokens > SMALL_BATCH;
+        let batched = chosen == Program::ProductTensor && self.batch.is_prefill && product.role != Role::Head;
         if !is_router {
-            self.ran.weights[usize::from(like.format.is_quantized())] = true;
+            self.ran.formats.note(like.format);
             if batched {
-                self.ran.tensor(setting, suits);
+                self.ran.prompt(setting, suits);
             }
         }
         let form = if is_router { Form::F32 } else { self.form(like.format) };
         match chosen {
-            Source::ProductTensor if batched && suits && !is_router => (chosen, Form::F16),
-            Source::ProductTensor => (Source::ProductVector, form),
+            Program::ProductTensor if batched && suits && !is_router => (chosen, Form::F16),
+            Program::ProductTensor => (Program::ProductVector, form),
             _ => (chosen, form),
         }
     }
 
     pub(super) fn multiply(&mut self, product: Product) -> Result<()> {
         let Product { like, input, tiles, then, .. } = product;
-        let (source, form) = self.method(&product);
+        let (program, form) = self.method(&product);
         let matrices = if then == Then::Gate { 2 } else { 1 };
         // A router has few rows, so more lanes share each.
         let (rows, lanes) = (matrices * like.rows, if product.role == Role::Router { 128 } else { 32 });
         let single = |blocks| Tiling::single(lanes, rows, blocks, self.ring(like, form, like.columns));
-        let tiling = match (source, tiles) {
-            (Source::ProductReference, _) => Tiling::reference(matrices),
-            (Source::ProductTensor, _) => Tiling::tensor(),
+        let tiling = match (program, tiles) {
+            (Program::ProductReference, _) => Tiling::reference(matrices),
+            (Program::ProductTensor, _) => Tiling::tensor(),
             _ if input.tokens > 1 => Tiling::batch(lanes),
             (_, Tiles::Direct(_)) => single(self.traits.units),
             // Not the list's own length, which would need a kernel for each.
             (_, Tiles::Listed(_)) => single(self.traits.units / 2),
             (_, Tiles::Picked { count, .. }) => single(self.traits.units / count),
         };
-        let (kind, pair, count, list) = match tiles {
-            Tiles::Direct(pair) => (0, pair, input.tokens.div_ceil(tiling.tokens), 0),
-            Tiles::Listed(experts) => (1, [0; 2], self.send_list(experts, tiling.tokens)?, self.buffers.list),
-            Tiles::Picked { table, count } => (2, [0; 2], count, table),
+        let mut arguments = ProductArguments {
+            norm: input.norm,
+            output: product.output,
+            rows: like.rows as u64,
+            output_stride: product.stride as u64,
+            tokens: input.tokens as u64,
+            scale_bits: product.scale.to_bits().into(),
+            ..ProductArguments::default()
         };
-        let order = after(list, super::buffers::TILE * count);
-        let staged = source == Source::ProductVector && input.tokens == 1 && self.can_stage(form, like.columns);
-        let address = match tiles {
+        let (kind, count) = match tiles {
+            Tiles::Direct(pair) => {
+                arguments.weights = pair.weights;
+                arguments.up = pair.up;
+                (TileKind::Direct, input.tokens.div_ceil(tiling.tokens))
+            }
+            Tiles::Listed(experts) => {
+                let count = self.send_list(experts, tiling.tokens)?;
+                arguments.tiles = self.buffers.list;
+                arguments.order = after(self.buffers.list, words::<Tile>(count));
+                (TileKind::Listed, count)
+            }
+            Tiles::Picked { table, count } => {
+                arguments.tiles = table;
+                arguments.logits = self.buffers.router.logits;
+                arguments.bias = self.routing.bias;
+                (TileKind::Picked, count)
+            }
+        };
+        let staged = program == Program::ProductVector && input.tokens == 1 && self.can_stage(form, like.columns);
+        arguments.input = match tiles {
             _ if staged => input.address,
             Tiles::Listed(experts) if input.norm == 0 => {
                 let branches = experts.iter().map(|(_, branches)| branches.len()).sum();
-                self.convert(Input { tokens: branches, ..input }, like.columns, form, order)?
+                self.convert(Input { tokens: branches, ..input }, like.columns, form, arguments.order)?
             }
             _ => self.convert(input, like.columns, form, 0)?,
         };
-        let sharing = if kind == 1 && input.norm != 0 { self.shape.mixture.top_k } else { 1 };
-        let kernel = (tiling.kernel(source, 1).with(&format_macros(like)))
+        let sharing = if matches!(kind, TileKind::Listed) && input.norm != 0 { self.shape.mixture.top_k } else { 1 };
+        let kernel = (tiling.kernel(program, 1).with(&format_macros(like)))
             .with(&input_macros(form, like.columns, staged, staged && input.norm != 0))
-            .with(&[("TILES", kind), ("THEN", then as usize), ("BRANCHES_PER_INPUT", sharing)]);
-        let sizes = [like.rows, product.stride, input.tokens, product.scale.to_bits() as usize].map(|size| size as u64);
-        let routing = if kind == 2 { [self.buffers.router.logits, self.routing.bias] } else { [0; 2] };
-        let arguments = [&pair[..], &[address, input.norm, product.output], &sizes, &[list, order], &routing].concat();
-        self.queue.launch(kernel, [count, tiling.blocks(rows), 1], &arguments)
+            .with(&[("TILES", kind as usize), ("THEN", then as usize), ("BRANCHES_PER_INPUT", sharing)]);
+        self.queue.launch(kernel, [count, tiling.blocks(rows), 1], arguments)
     }
 
     /// Uploads tiles of up to `tokens` branches, then the branches. Returns the number of tiles.
@@ -181,7 +198,7 @@ impl Gpu {
         let (mut tiles, mut order) = (Vec::new(), Vec::new());
         for (pair, branches) in experts {
             for run in branches.chunks(tokens) {
-                tiles.push(tile(*pair, order.len(), run.len()));
+                tiles.push(pair.tile(order.len(), run.len()));
                 order.extend_from_slice(run);
             }
         }
@@ -197,10 +214,11 @@ impl Gpu {
         }
         let out = if normed { self.buffers.normed } else { self.buffers.converted };
         if !normed || self.converted.replace((input, form)) != Some((input, form)) {
-            let kernel = Kernel::new(Source::Prepare, if length > 8192 { 512 } else { 256 });
+            let kernel = Kernel::new(Program::Prepare, if length > 8192 { 512 } else { 256 });
             let kernel =
                 kernel.with(&input_macros(form, length, false, normed)).with(&[("LISTED", (order != 0).into())]);
-            self.queue.launch(kernel, [input.tokens, 1, 1], &[input.address, input.norm, out, order])?;
+            let arguments = PrepareArguments { source: input.address, norm: input.norm, out, order };
+            self.queue.launch(kernel, [input.tokens, 1, 1], arguments)?;
         }
         Ok(out)
     }

@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use bytemuck::Pod;
 
+use super::arguments::CopyArguments;
 use super::driver::{Address, Driver, Launch};
-use super::kernel::{Kernel, Source};
+use super::kernel::{Kernel, Program};
 use crate::{DeviceTime, Memory, Result};
 
 /// Pages for uploads. The host waits when they are full.
@@ -16,7 +17,7 @@ const OUTBOX_BYTES: usize = 8 << 20;
 const EARLY_RUNS: [usize; 2] = [10, 40];
 
 /// Host pages that kernels read or write.
-struct Pages {
+struct Mailbox {
     memory: Arc<Memory>,
     address: Address,
 }
@@ -35,15 +36,15 @@ pub struct Queue {
     /// Since the last wait: the launches submitted, and the bytes of `outbox` in use.
     submitted: usize,
     sent: usize,
-    outbox: Pages,
-    inbox: Pages,
+    outbox: Mailbox,
+    inbox: Mailbox,
 }
 
 impl Queue {
     pub fn new(mut driver: Box<dyn Driver>, preamble: String, inbox_bytes: usize) -> Result<Queue> {
         let mut pages = |bytes: usize| {
             let memory = Memory::zeroed(bytes.next_multiple_of(1 << 20))?;
-            driver.share(&memory).map(|address| Pages { memory, address })
+            driver.share(&memory).map(|address| Mailbox { memory, address })
         };
         Ok(Queue {
             outbox: pages(OUTBOX_BYTES)?,
@@ -61,7 +62,7 @@ impl Queue {
         })
     }
 
-    pub fn launch(&mut self, kernel: Kernel, grid: [usize; 3], values: &[u64]) -> Result<()> {
+    pub fn launch(&mut self, kernel: Kernel, grid: [usize; 3], values: impl Pod) -> Result<()> {
         let (threads, next) = (kernel.threads as u32, self.kernels.len());
         let kernel = *self.kernels.entry(kernel).or_insert_with_key(|kernel| {
             self.uncompiled.push(kernel.text(&self.preamble));
@@ -70,8 +71,8 @@ impl Queue {
         if self.rehearsing || grid.contains(&0) {
             return Ok(());
         }
-        let mut arguments = [0; 16];
-        arguments[..values.len()].copy_from_slice(values);
+        let mut arguments = [0u64; 16];
+        bytemuck::bytes_of_mut(&mut arguments)[..size_of_val(&values)].copy_from_slice(bytemuck::bytes_of(&values));
         self.launches.push(Launch { kernel, grid: grid.map(|blocks| blocks as u32), threads, arguments });
         if EARLY_RUNS.contains(&(self.submitted + self.launches.len())) { self.submit() } else { Ok(()) }
     }
@@ -99,9 +100,10 @@ impl Queue {
     }
 
     /// Copies in units of 16 bytes, so both sides must have room up to the next multiple.
-    fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+    pub fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
         let quads = bytes.div_ceil(16);
-        self.launch(Kernel::new(Source::Copy, 256), [quads.div_ceil(256), 1, 1], &[from, to, quads as u64])
+        let arguments = CopyArguments { from, to, quads: quads as u64 };
+        self.launch(Kernel::new(Program::Copy, 256), [quads.div_ceil(256), 1, 1], arguments)
     }
 
     /// Takes effect in its turn, between the launches before and after it.

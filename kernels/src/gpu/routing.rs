@@ -1,93 +1,88 @@
 //! A router's choice, made on the GPU or on the host. The host hears of it only if it asks.
 
-use super::backend::Gpu;
+use super::arguments::{RouteArguments, after, words};
 use super::buffers::RouterBuffers;
 use super::driver::Address;
-use super::kernel::{Kernel, Source};
-use super::products::{Input, Product, Role, Tiles};
+use super::kernel::{Kernel, Program};
+use super::products::{Pair, Product, Role, Tiles};
+use super::state::{Fetched, Gpu, Input, Routing};
 use crate::routing::Routes;
-use crate::{Isa, Matrix, Result, Router};
-
-/// The state of the last router.
-#[derive(Default)]
-pub struct Routing {
-    pub router: Option<Router>,
-    pub bias: Address,
-    /// Valid once `is_known`. Its scores and ranking are filled only by host routing, and on request.
-    pub routes: Routes,
-    is_known: bool,
-    /// Whether the picks may differ from what a kernel would work out from the logits.
-    pub is_overruled: bool,
-}
+use crate::{Isa, Matrix, Pick, Result, Router};
 
 impl Gpu {
+    /// Starts on the router's logits, and returns the address of its bias.
     fn score(&mut self, router: &Router, input: Input, buffers: RouterBuffers) -> Result<Address> {
-        let tiles = Tiles::Direct([self.address(&router.weights)?, 0]);
+        let tiles = Tiles::Direct(Pair { weights: self.address(&router.weights)?, up: 0 });
         self.multiply(Product::new(Role::Router, &router.weights, tiles, input, buffers.logits))?;
         router.bias.as_ref().map_or(Ok(0), |bias| self.address(bias))
     }
 
-    /// Waits for the picks that follow from the logits in `buffers`.
-    fn choose(&mut self, router: &Router, bias: Address, buffers: RouterBuffers, routes: &mut Routes) -> Result<()> {
-        let (mixture, RouterBuffers { logits, scores, ranking, picks }) = (&self.shape.mixture, buffers);
+    /// Waits for the routes that follow from the logits in `buffers`.
+    fn choose(&mut self, routing: &mut Routing, buffers: RouterBuffers, wanted: Fetched) -> Result<()> {
+        let mixture = &self.shape.mixture;
+        let tokens = self.batch.tokens();
+        let routes = &mut routing.routes;
         if let Some(select) = self.chosen.select {
-            self.queue.download(logits, self.tokens * mixture.experts, &mut routes.scores)?;
-            routes.choose(Isa::best(), mixture, router.bias.as_ref().map(Matrix::floats), select);
-            return self.queue.upload(&routes.picks, picks);
+            self.queue.download(buffers.logits, tokens * mixture.experts, &mut routes.scores)?;
+            let bias = routing.router.as_ref().and_then(|router| router.bias.as_ref());
+            routes.choose(Isa::best(), mixture, bias.map(Matrix::floats), select);
+            routing.fetched = Fetched::Scores;
+            return self.queue.upload(&routes.picks, buffers.picks);
         }
-        self.queue.launch(
-            Kernel::new(Source::Route, 32),
-            [self.tokens, 1, 1],
-            &[logits, bias, scores, ranking, picks],
-        )?;
-        self.queue.download(picks, self.tokens * mixture.top_k, &mut routes.picks)?;
+        let pick_words = words::<Pick>(tokens * mixture.top_k);
+        let score_words = tokens * mixture.experts;
+        let scores = after(buffers.picks, pick_words);
+        let ranking = after(scores, score_words);
+        let arguments =
+            RouteArguments { logits: buffers.logits, bias: routing.bias, scores, ranking, picks: buffers.picks };
+        self.queue.launch(Kernel::new(Program::Route, 32), [tokens, 1, 1], arguments)?;
+
+        let len = pick_words + if wanted == Fetched::Scores { 2 * score_words } else { 0 };
+        self.queue.download(buffers.picks, len, &mut self.values)?;
+        let (picks, rest) = self.values.split_at(pick_words);
+        let (scores, ranking) = rest.split_at(rest.len() / 2);
+        bytemuck::cast_slice::<f32, Pick>(picks).clone_into(&mut routes.picks);
+        scores.clone_into(&mut routes.scores);
+        ranking.clone_into(&mut routes.ranking);
         routes.group(mixture);
+        routing.fetched = wanted;
         Ok(())
     }
 
     pub(super) fn start_routing(&mut self, router: &Router) -> Result<()> {
-        let bias = self.score(router, self.normed(), self.buffers.router)?;
-        let (routes, is_overruled) = (std::mem::take(&mut self.routing.routes), self.chosen.select.is_some());
-        self.routing = Routing { router: Some(router.clone()), bias, routes, is_known: false, is_overruled };
+        self.routing.bias = self.score(router, self.normed(), self.buffers.router)?;
+        self.routing.router = Some(router.clone());
+        self.routing.fetched = Fetched::Nothing;
+        self.routing.is_overruled = self.chosen.select.is_some();
         Ok(())
     }
 
-    /// Brings the picks to the host, and leaves them in the GPU's memory too.
-    pub(super) fn settle_routing(&mut self) -> Result<()> {
-        if let Some(router) = self.routing.router.clone().filter(|_| !self.routing.is_known) {
-            let mut routes = std::mem::take(&mut self.routing.routes);
-            self.choose(&router, self.routing.bias, self.buffers.router, &mut routes)?;
-            (self.routing.routes, self.routing.is_known) = (routes, true);
+    /// Brings the routes to the host, and leaves the picks in the GPU's memory too.
+    pub(super) fn fetch_routes(&mut self, wanted: Fetched) -> Result<()> {
+        if self.routing.router.is_none() || self.routing.fetched >= wanted {
+            return Ok(());
         }
-        Ok(())
-    }
-
-    /// Brings the scores and the ranking too.
-    pub(super) fn fetch_scores(&mut self) -> Result<()> {
-        self.settle_routing()?;
-        if self.chosen.select.is_none() {
-            let (routes, len) = (&mut self.routing.routes, self.tokens * self.shape.mixture.experts);
-            self.queue.download(self.buffers.router.scores, len, &mut routes.scores)?;
-            self.queue.download(self.buffers.router.ranking, len, &mut routes.ranking)?;
-        }
-        Ok(())
+        let mut routing = std::mem::take(&mut self.routing);
+        let outcome = self.choose(&mut routing, self.buffers.router, wanted);
+        self.routing = routing;
+        outcome
     }
 
     pub(super) fn overrule(&mut self, experts: &[u32]) -> Result<()> {
-        self.settle_routing()?;
-        if self.routing.routes.picks.iter().map(|pick| &pick.expert).eq(experts) {
+        self.fetch_routes(Fetched::Scores)?;
+        if self.routing.routes.experts() == experts {
             return Ok(());
         }
-        self.fetch_scores()?;
-        self.routing.routes.assign(&self.shape.mixture, experts);
+        self.routing.routes.assign(&self.shape.mixture, experts)?;
         self.routing.is_overruled = true;
         self.queue.upload(&self.routing.routes.picks, self.buffers.router.picks)
     }
 
-    pub(super) fn route_early(&mut self, norm: &Matrix, router: &Router) -> Result<Routes> {
-        let (input, mut routes) = (Input { norm: self.address(norm)?, ..self.normed() }, Routes::default());
+    pub(super) fn early_routes(&mut self, norm: &Matrix, router: &Router) -> Result<Routes> {
+        let input = Input { norm: self.address(norm)?, ..self.normed() };
         let bias = self.score(router, input, self.buffers.early_router)?;
-        self.choose(router, bias, self.buffers.early_router, &mut routes)?;
-        Ok(routes)
+        let mut routing = Routing { router: Some(router.clone()), bias, ..Routing::default() };
+        self.choose(&mut routing, self.buffers.early_router, Fetched::Picks)?;
+        Ok(routing.routes)
     }
 }

@@ -1,6 +1,6 @@
 //! How the rows of a product are dealt to blocks and warps. Only `lanes` affects the bits of a result.
 
-use super::kernel::{Kernel, Source};
+use super::kernel::{Kernel, Program};
 
 /// Half of a multiprocessor's registers at 56 a thread, which leaves room for the next kernel to start early.
 const BLOCK_WARPS: usize = 18;
@@ -55,7 +55,7 @@ impl Tiling {
     }
 
     /// One token's down matrices, where a team has a warp for each of its `branches`.
-    pub fn contract(branches: usize, rows: usize, blocks: usize, ring: Ring) -> Tiling {
+    pub fn down(branches: usize, rows: usize, blocks: usize, ring: Ring) -> Tiling {
         Tiling { rows: 4, resident: 2, ..PLAIN }.spread(rows, blocks, branches, 1, ring)
     }
 
@@ -64,9 +64,9 @@ impl Tiling {
         let room = ring.bytes / (branches * (self.rows * ring.row_bytes + 104));
         let most_teams = (BLOCK_WARPS * 32 / (self.lanes * branches)).max(1);
         let most_teams = if room >= fewest_teams { most_teams.min(room) } else { most_teams };
-        let turns = rows.div_ceil(self.rows * blocks.max(1)).min(most_teams * MOST_STEPS);
-        let steps = turns.div_ceil(most_teams);
-        let teams = turns.div_ceil(steps).max(fewest_teams);
+        let passes = rows.div_ceil(self.rows * blocks.max(1)).min(most_teams * MOST_STEPS);
+        let steps = passes.div_ceil(most_teams);
+        let teams = passes.div_ceil(steps).max(fewest_teams);
         Tiling { teams, steps, stages: steps.min(room / teams), ..self }
     }
 
@@ -75,9 +75,9 @@ impl Tiling {
     }
 
     /// A team has `lanes` lanes for each of `branches`.
-    pub fn kernel(&self, source: Source, branches: usize) -> Kernel {
+    pub fn kernel(&self, program: Program, branches: usize) -> Kernel {
         let Tiling { tokens, rows, lanes, teams, steps, depth, stages, resident } = *self;
-        Kernel::new(source, teams * lanes * branches).resident(resident).with(&[
+        Kernel::new(program, teams * lanes * branches).resident(resident).with(&[
             ("TOKENS", tokens),
             ("ROWS", rows),
             ("LANES", lanes),

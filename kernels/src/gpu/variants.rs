@@ -1,111 +1,174 @@
 //! The GPU's kernel variants, and which of them a model can use.
 
 use super::driver::Traits;
-use super::kernel::Source;
-use crate::registry::{Axis, Variant, close, describe, find};
+use super::kernel::Program;
+use crate::grouping::{GROUPINGS, Group};
 use crate::routing::{self, Select};
+use crate::variant::{Variant, close, describe, find};
 use crate::{Activations, Choice, Device, Error, KvType, Result, Shape};
 
-/// The last line of this table and of the next is for CUDA only. Where it can run, it is the default.
-const PROJECTIONS: &[Variant<Source>] = &[
-    close("reference", Source::ProductReference, "a thread for each result"),
-    close("vector", Source::ProductVector, "32 lanes share each row; decoding fuses the norm and the rounding"),
-    close("tensor", Source::ProductTensor, "FP16 tensor cores for batches over 16 tokens, otherwise vector"),
+/// A condition that a variant runs under.
+#[derive(Clone, Copy)]
+pub struct Need {
+    what: &'static str,
+    is_met: fn(Traits, &Shape, &Choice) -> bool,
+}
+
+const TENSOR_CORES: Need = Need { what: "compute capability 8.0", is_met: |traits, _, _| traits.tensor_cores };
+const ROUNDED_INPUTS: Need = Need {
+    what: "`activations = q8`, as it rounds to 16 bits",
+    is_met: |_, _, choice| choice.activations == Activations::Q8,
+};
+const F16_CACHE: Need = Need { what: "`kv-type = f16`", is_met: |_, _, choice| choice.kv_type == KvType::F16 };
+const USUAL_HEADS: Need = Need {
+    what: "heads of 64 or 128",
+    is_met: |_, shape, _| shape.attention.iter().all(|attention| matches!(attention.head_size, 64 | 128)),
+};
+const ONE_WARP: Need = Need {
+    what: "at most 32 of 1024 experts",
+    is_met: |_, shape, _| shape.mixture.experts <= 1024 && shape.mixture.top_k <= 32,
+};
+
+/// Those of the back end itself.
+const NEEDS: &[Need] = &[
+    Need {
+        what: "matrix rows that are multiples of 32 long",
+        is_met: |_, shape, _| {
+            let queries = shape.attention.iter().map(|attention| attention.query_width());
+            queries.chain([shape.hidden, shape.shared_width, shape.mixture.width]).all(|width| width.is_multiple_of(32))
+        },
+    },
+    Need {
+        what: "heads of a multiple of 8 up to 256, and of 32 for `kv-type = q8_0`",
+        is_met: |_, shape, choice| {
+            let step = if choice.kv_type == KvType::Q8_0 { KvType::GROUP } else { 8 };
+            shape
+                .attention
+                .iter()
+                .all(|attention| attention.head_size.is_multiple_of(step) && attention.head_size <= 256)
+        },
+    },
+    Need { what: "`isa = auto`", is_met: |_, _, choice| choice.isa.is_none() },
 ];
 
-const ATTENTIONS: &[Variant<Source>] = &[
-    close("reference", Source::AttendReference, "a block for each head: all scores, a softmax, a weighted sum"),
-    close("split", Source::AttendSplit, "runs of 128 positions spread over the blocks, then merged"),
-    close("tensor", Source::AttendTensor, "FP16 tensor cores for batches over 16 tokens, otherwise split"),
+/// A variant's kernel, the devices that it compiles for, and what else it needs.
+#[derive(Clone, Copy)]
+pub struct Offer<K> {
+    kernel: K,
+    devices: &'static [Device],
+    needs: &'static [Need],
+}
+
+const fn anywhere<K>(kernel: K) -> Offer<K> {
+    Offer { kernel, devices: &[Device::Cuda, Device::Metal], needs: &[] }
+}
+
+const fn on_cuda<K>(kernel: K, needs: &'static [Need]) -> Offer<K> {
+    Offer { kernel, devices: &[Device::Cuda], needs }
+}
+
+// In each table, the default is the last variant that can run.
+
+pub const PROJECTIONS: &[Variant<Offer<Program>>] = &[
+    close("reference", anywhere(Program::ProductReference), "a thread for each result"),
+    close(
+        "vector",
+        anywhere(Program::ProductVector),
+        "32 lanes share each row; decoding fuses the norm and the rounding",
+    ),
+    close(
+        "tensor",
+        on_cuda(Program::ProductTensor, &[TENSOR_CORES, ROUNDED_INPUTS]),
+        "FP16 tensor cores for prompts, otherwise vector",
+    ),
+];
+
+pub const ATTENTIONS: &[Variant<Offer<Program>>] = &[
+    close(
+        "reference",
+        anywhere(Program::AttendReference),
+        "a block for each head: all scores, a softmax, a weighted sum",
+    ),
+    close("split", anywhere(Program::AttendSplit), "runs of 128 positions spread over the blocks, then merged"),
+    close(
+        "tensor",
+        on_cuda(Program::AttendTensor, &[TENSOR_CORES, ROUNDED_INPUTS, F16_CACHE, USUAL_HEADS]),
+        "FP16 tensor cores for prompts, otherwise split",
+    ),
 ];
 
 /// `None` stands for the GPU.
-const ROUTINGS: &[Variant<Option<Select>>] = &[
-    close("reference", Some(routing::reference::select), "on the host: sorts all experts"),
-    close("device", None, "top-k on the GPU, so that decoding a resident model never waits for the host"),
-    close("select", Some(routing::select::select), "on the host: keeps only the best so far"),
+pub const ROUTINGS: &[Variant<Offer<Option<Select>>>] = &[
+    close("reference", anywhere(Some(routing::reference::select)), "on the host: sorts all experts"),
+    close("select", anywhere(Some(routing::select::select)), "on the host: keeps only the best so far"),
+    close(
+        "device",
+        Offer { needs: &[ONE_WARP], ..anywhere(None) },
+        "top-k on the GPU, so that decoding a resident model never waits for the host",
+    ),
 ];
 
-fn on<F>(device: Device, table: &[Variant<F>]) -> &[Variant<F>] {
-    &table[..table.len() - usize::from(device != Device::Cuda)]
+fn on<K: Copy>(device: Device, table: &[Variant<Offer<K>>]) -> Vec<Variant<Offer<K>>> {
+    table.iter().filter(|variant| variant.run.devices.contains(&device)).copied().collect()
 }
 
-pub fn variants(device: Device, axis: Axis) -> Vec<Variant<()>> {
-    match axis {
-        Axis::Projection => describe(on(device, PROJECTIONS)),
-        Axis::Attention => describe(on(device, ATTENTIONS)),
-        Axis::Routing => describe(ROUTINGS),
-    }
+pub fn offered<K: Copy>(device: Device, table: &[Variant<Offer<K>>]) -> Vec<Variant<()>> {
+    describe(&on(device, table))
 }
 
 pub struct Chosen {
     /// With every default filled in.
     pub choice: Choice,
-    pub projection: Source,
-    pub ffn: Source,
-    pub attention: Source,
+    pub projection: Program,
+    pub ffn: Program,
+    pub attention: Program,
     pub select: Option<Select>,
+    pub group: Group,
+    /// Whether one token's experts may run in the fused kernels, which take them all together.
+    pub may_fuse: bool,
 }
 
 impl Chosen {
     pub fn new(traits: Traits, shape: &Shape, choice: &Choice) -> Result<Chosen> {
-        let (device, mixture) = (traits.device, &shape.mixture);
-        let widths = [shape.hidden, shape.query_width(), shape.shared_width, mixture.width];
-        let needs = first_unmet([
-            (widths.iter().all(|width| width.is_multiple_of(32)), "matrix rows that are multiples of 32 long"),
-            (shape.head_size.is_multiple_of(8) && shape.head_size <= 256, "heads of a multiple of 8 up to 256"),
-            (choice.isa.is_none(), "`isa = auto`"),
-        ]);
-        if let Some(need) = needs {
-            return Err(Error(format!("the {device} back end needs {need}")));
+        let unmet =
+            |needs: &[Need]| needs.iter().find(|need| !(need.is_met)(traits, shape, choice)).map(|need| need.what);
+        if let Some(need) = unmet(NEEDS) {
+            return Err(Error(format!("the {} back end needs {need}", traits.device)));
         }
-        let tensor_needs = first_unmet([
-            (device == Device::Cuda && traits.tensor_cores, "compute capability 8.0"),
-            (choice.activations == Activations::Q8, "`activations = q8`, as it rounds to 16 bits"),
-        ]);
-        let attention_needs = tensor_needs.or(first_unmet([
-            (choice.kv_type == KvType::F16, "`kv-type = f16`"),
-            (matches!(shape.head_size, 64 | 128), "heads of 64 or 128"),
-        ]));
-        let routing_needs =
-            first_unmet([(mixture.experts <= 1024 && mixture.top_k <= 32, "at most 32 of 1024 experts")]);
-        let projections = on(device, PROJECTIONS);
-        let projection = pick(projections, "projection", choice.projection, ["tensor", "vector"], tensor_needs)?;
-        let ffn = pick(projections, "ffn-vector", choice.ffn, ["tensor", "vector"], tensor_needs)?;
-        let attention =
-            pick(on(device, ATTENTIONS), "attention", choice.attention, ["tensor", "split"], attention_needs)?;
-        let routing = pick(ROUTINGS, "routing", choice.routing, ["device", "select"], routing_needs)?;
+        let projection = pick(&on(traits.device, PROJECTIONS), "projection", choice.projection, unmet)?;
+        let ffn = pick(&on(traits.device, PROJECTIONS), "ffn-vector", choice.ffn, unmet)?;
+        let attention = pick(&on(traits.device, ATTENTIONS), "attention", choice.attention, unmet)?;
+        let routing = pick(&on(traits.device, ROUTINGS), "routing", choice.routing, unmet)?;
+        let grouping = find(GROUPINGS.all(), "grouping", choice.grouping)?;
         Ok(Chosen {
             choice: Choice {
                 projection: Some(projection.name),
                 ffn: Some(ffn.name),
                 attention: Some(attention.name),
                 routing: Some(routing.name),
+                grouping: Some(grouping.name),
                 ..*choice
             },
-            projection: projection.run,
-            ffn: ffn.run,
-            attention: attention.run,
-            select: routing.run,
+            projection: projection.run.kernel,
+            ffn: ffn.run.kernel,
+            attention: attention.run.kernel,
+            select: routing.run.kernel,
+            group: grouping.run,
+            may_fuse: grouping.name == "together" && ffn.run.kernel != Program::ProductReference,
         })
     }
 }
 
-fn first_unmet<const N: usize>(needs: [(bool, &'static str); N]) -> Option<&'static str> {
-    needs.into_iter().find(|(met, _)| !met).map(|(_, need)| need)
-}
-
-/// The variant called `name`, or else `best`, or `general` if `best` has an unmet need.
-fn pick<F>(
-    table: &'static [Variant<F>],
+fn pick<K: Copy>(
+    table: &[Variant<Offer<K>>],
     axis: &str,
-    name: Option<&'static str>,
-    [best, general]: [&'static str; 2],
-    unmet: Option<&str>,
-) -> Result<&'static Variant<F>> {
-    let variant = find(table, axis, name.or(Some(if unmet.is_none() { best } else { general })))?;
-    match unmet.filter(|_| variant.name == best) {
-        Some(need) => Err(Error(format!("`{axis} = {best}` needs {need}"))),
-        None => Ok(variant),
+    name: Option<&str>,
+    unmet: impl Fn(&[Need]) -> Option<&'static str>,
+) -> Result<Variant<Offer<K>>> {
+    let default = table.iter().rfind(|variant| unmet(variant.run.needs).is_none()).map(|variant| variant.name);
+    let variant = find(table, axis, name.or(default))?;
+    match unmet(variant.run.needs) {
+        Some(need) => Err(Error(format!("`{axis} = {}` needs {need}", variant.name))),
+        None => Ok(*variant),
     }
 }

@@ -10,43 +10,13 @@ use std::ops::Range;
 
 use super::encode::encode;
 use super::frame::{Frame, length};
+use super::grade::{FIELDS, Grade, TASK};
 use crate::format::layouts::bits;
-use crate::format::panel::GROUP;
-use crate::memory::Floats;
+use crate::os::Floats;
 use crate::pool::Disjoint;
 use crate::projection::{Ahead, Inputs, Quantized};
 use crate::simd::{Simd, each, with_simd};
 use crate::{Activations, Isa, Matrix, Pool, Result};
-
-/// A row's product with the centre, its step, and the length of its error.
-pub(super) const FIELDS: usize = 3;
-/// The rows of a task: whole panels of every instruction set.
-const TASK: usize = 128;
-
-/// A width of codes. For a normal distribution with a deviation of 1, `step` gives the least `error`.
-#[derive(Clone, Copy, Debug)]
-pub struct Grade {
-    pub bits: usize,
-    pub(super) step: f32,
-    pub(super) error: f32,
-}
-
-impl Grade {
-    pub const ALL: [Grade; 2] =
-        [Grade { bits: 4, step: 0.335, error: 0.11 }, Grade { bits: 5, step: 0.188, error: 0.06 }];
-
-    pub(super) fn row_words(self, columns: usize) -> usize {
-        FIELDS + columns / GROUP * self.bits
-    }
-
-    pub fn bytes(self, head: &Matrix) -> usize {
-        4 * head.rows.next_multiple_of(TASK) * self.row_words(head.columns)
-    }
-
-    pub(super) fn middle(self) -> f32 {
-        ((1 << self.bits) - 1) as f32 / 2.0
-    }
-}
 
 pub struct Coarse {
     isa: Isa,

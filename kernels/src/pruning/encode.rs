@@ -1,7 +1,7 @@
 //! Turns rows of a head into panels of its [coarse copy](super::coarse).
 
-use super::coarse::{FIELDS, Grade};
 use super::frame::Frame;
+use super::grade::{FIELDS, Grade};
 use crate::Format;
 use crate::format::layouts::{Layout, bits, with_layout};
 use crate::format::panel::{GROUP, Panel, STRIP};

@@ -6,12 +6,14 @@
 mod coarse;
 mod encode;
 mod frame;
+mod grade;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-pub use coarse::{Coarse, Grade};
+pub use coarse::Coarse;
 pub use frame::Frame;
 use frame::length;
+pub use grade::Grade;
 
 use crate::format::panel::GROUP;
 use crate::projection::{Inputs, Project, Weights};

@@ -116,6 +116,9 @@ impl Simd for Avx2 {
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
         fn load_f16(values: &[f16]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast())) }
+        fn load_i8(values: &[i8]) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(values[..8].as_ptr().cast())))
+        }
         fn store(a: __m256, out: &mut [f32]) { _mm256_storeu_ps(out[..8].as_mut_ptr(), a) }
         fn prefetch_before(address: *const u8, gap: usize, words: __m256i) -> __m256i { pinned_prefetch(address, gap, words) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }

@@ -131,6 +131,9 @@ impl Simd for Avx512 {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn load(values: &[f32]) -> __m512 { _mm512_loadu_ps(values[..16].as_ptr()) }
         fn load_f16(values: &[f16]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(values[..16].as_ptr().cast())) }
+        fn load_i8(values: &[i8]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(values[..16].as_ptr().cast())))
+        }
         fn store(a: __m512, out: &mut [f32]) { _mm512_storeu_ps(out[..16].as_mut_ptr(), a) }
         fn prefetch_before(address: *const u8, gap: usize, words: __m512i) -> __m512i { pinned_prefetch(address, gap, words) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }

@@ -95,6 +95,10 @@ impl Simd for Neon {
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
         fn load(values: &[f32]) -> float32x4_t { vld1q_f32(values[..4].as_ptr()) }
         fn load_f16(values: &[f16]) -> float32x4_t { widen(vld1_u16(values[..4].as_ptr().cast())) }
+        fn load_i8(values: &[i8]) -> float32x4_t {
+            let bytes = vreinterpret_s8_u32(vdup_n_u32(values[..4].as_ptr().cast::<u32>().read_unaligned()));
+            vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
+        }
         fn store(a: float32x4_t, out: &mut [f32]) { vst1q_f32(out[..4].as_mut_ptr(), a) }
         fn dot(bits: u32, codes: &[uint32x4_t], inputs: &[u32], sum: f32) -> float32x4_t {
             // `sdot` takes signed bytes: 8-bit codes lose 128, which the inputs' sum puts back exactly.

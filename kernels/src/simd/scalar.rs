@@ -66,6 +66,7 @@ impl Simd for Scalar {
         fn mul_add(a: f32, b: f32, c: f32) -> f32 { a.mul_add(b, c) }
         fn load(values: &[f32]) -> f32 { values[0] }
         fn load_f16(values: &[f16]) -> f32 { values[0].to_f32() }
+        fn load_i8(values: &[i8]) -> f32 { values[0].into() }
         fn store(a: f32, out: &mut [f32]) { out[0] = a }
         fn dot(_bits: u32, codes: &[u32], inputs: &[u32], _sum: f32) -> f32 {
             let (codes, inputs): (&[u8], &[i8]) = (bytemuck::cast_slice(codes), bytemuck::cast_slice(inputs));

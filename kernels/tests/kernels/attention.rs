@@ -1,6 +1,6 @@
-use particle_kernels::attention::{KvCache, Queries};
+use particle_kernels::attention::{KvPages, Queries};
 use particle_kernels::registry::ATTENTIONS;
-use particle_kernels::{Isa, KvType, Pool};
+use particle_kernels::{AttentionShape, Batch, Isa, KvType, PAGE, Pool, Rope, RopeStyle, Segment};
 use proptest::prelude::*;
 
 use crate::{bits, random_floats};
@@ -30,14 +30,25 @@ proptest! {
         kv_type in proptest::sample::select(KvType::ALL),
     ) {
         let (heads, end, scale) = (kv_heads * group, position + tokens, sharpness / (size as f32).sqrt());
-        // Values that F16 holds exactly; the positions after the end are stale, as after a rewind, and must not matter.
+        // Values that every type holds exactly: whole steps, with the largest of each group at 127.
         let mut stored = random_floats((end + 9) * 2 * kv_heads * size, seed, 1.0);
-        stored.iter_mut().for_each(|value| *value = half::f16::from_f32(*value).to_f32());
+        for (index, group) in stored.chunks_mut(size).flat_map(|head| head.chunks_mut(KvType::GROUP)).enumerate() {
+            let step = 1.0 / [64.0, 128.0, 256.0][index % 3];
+            group.iter_mut().for_each(|value| *value = (*value * 40.0).round().clamp(-127.0, 127.0) * step);
+            group[index % group.len()] = 127.0 * step;
+        }
+        // The positions after the end are stale, as after a rewind, and must not matter.
         stored[end * 2 * kv_heads * size..].fill(f32::NAN);
         let rows: Vec<_> = stored.chunks(2 * kv_heads * size).collect();
-        let mut cache = KvCache::new(kv_type, kv_heads, size, rows.len()).unwrap();
-        let (mut one, mut three) = (Pool::new(1).unwrap(), Pool::new(3).unwrap());
-        cache.store(&mut three, 0..rows.len(), |position| rows[position]);
+        let shape = AttentionShape { heads, kv_heads, head_size: size, rope: Rope::new(RopeStyle::Halves, 1e4, 0), scale };
+        let mut pages = KvPages::new(kv_type, &[shape]);
+        let table = Vec::from_iter((0..rows.len().div_ceil(PAGE)).rev());
+        table.iter().for_each(|&page| pages.open(page, None).unwrap());
+        let mut one = Pool::new(1).unwrap();
+        let mut three = Pool::new(3).unwrap();
+        let segments = vec![Segment { position: 0, tokens: rows.len(), wanted: 0, pages: table.clone() }];
+        pages.store(&mut three, 0, &Batch { segments, is_prefill: false }, |position| rows[position]).unwrap();
+        let cache = pages.cache(0, &table);
 
         let (values, stride) = (random_floats(tokens * heads * size, !seed, 1.0), heads * size);
         let expected: Vec<_> = values.chunks(size).enumerate().flat_map(|(index, query)| {

@@ -3,6 +3,7 @@
 mod attention;
 mod backends;
 mod blocks;
+mod grouping;
 mod math;
 mod projection;
 mod pruning;

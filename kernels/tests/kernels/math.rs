@@ -26,10 +26,11 @@ proptest! {
     #[test]
     fn rope_turns_each_pair_by_its_angle_and_leaves_the_rest(seed: u64, position in 0..131_072usize, pairs in 1..=8usize, halves: bool) {
         let style = if halves { RopeStyle::Halves } else { RopeStyle::Neighbours };
-        let (head, mut turns) = (random_floats(16, seed, 1.0), vec![0.0; 2 * pairs]);
+        let head = random_floats(16, seed, 1.0);
+        let mut cos_sin = vec![0.0; 2 * pairs];
         let mut turned = head.clone();
-        Rope::new(style, 8e6, 2 * pairs).turns(position, &mut turns);
-        math::rotate(&mut turned, &turns, style);
+        Rope::new(style, 8e6, 2 * pairs).cos_sin(position, &mut cos_sin);
+        math::rotate(&mut turned, &cos_sin, style);
         for pair in 0..pairs {
             let (x, y) = if halves { (pair, pair + pairs) } else { (2 * pair, 2 * pair + 1) };
             let (radius, start) = (f64::from(head[x]).hypot(head[y].into()), f64::from(head[y]).atan2(head[x].into()));

@@ -41,8 +41,10 @@ fn cache_sim_gives_the_live_counts_and_no_policy_beats_the_optimum() {
     let bench = "bench --json --model synth:tiny --prompt-tokens 12 --decode-tokens 40 --prefetch 0 --trace trace";
     for policy in ["lfu", "lru", "decayed-lfu"] {
         let live = json(&lab, &format!("{bench} --expert-cache-slots 8 --cache-policy {policy}"));
-        let replayed =
-            json(&lab, "cache-sim trace --json --disk 0.001 --compute-ms 1 --slots 8,16 --out out --overwrite");
+        let replayed = json(
+            &lab,
+            "cache-sim trace --prefetch 0 --json --disk 0.001 --compute-ms 1 --slots 8,16 --out out --overwrite",
+        );
         let find =
             |policy: &str| replayed["outcomes"].as_array().unwrap().iter().find(|row| row["policy"] == policy).unwrap();
         for (phase, count) in [("prefill", "hits"), ("prefill", "misses"), ("decode", "hits"), ("decode", "misses")] {

@@ -1,5 +1,6 @@
 //! `experiment`, `compare`, `report`, `doctor` and `cache-sim`, through the binary.
 
+mod axes;
 mod builds;
 mod changes;
 mod experiment;

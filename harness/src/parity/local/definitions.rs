@@ -3,14 +3,14 @@
 //! Each is worked out twice: as exactly as FP32 allows, and with the roundings that the arm's settings declare. The
 //! difference is what that number format costs on this very input.
 
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 use std::ops::Range;
 
 use half::f16;
 use particle_kernels::parallel::in_parallel;
-use particle_kernels::{Activations, Ffn, Gating, KvType, Matrix, Mixture, RopeStyle, Shape, plain};
+use particle_kernels::{Activations, AttentionShape, Ffn, Gating, KvType, Matrix, Mixture, RopeStyle, plain};
 
-/// Activations that share a scale under `q8`.
+/// Values that share a scale, under `activations = q8` and `kv-type = q8_0`.
 const GROUP: usize = 32;
 /// Weights that one task multiplies.
 const TASK_WEIGHTS: usize = 1 << 20;
@@ -77,10 +77,11 @@ pub fn rms_norm(values: &[f32], weights: &Matrix, epsilon: f32) -> Vec<f32> {
     runs.collect()
 }
 
-fn to_eight_bits(values: &[f32]) -> Vec<f32> {
+/// `stored` rounds each group's scale.
+fn to_eight_bits(values: &[f32], stored: fn(f32) -> f32) -> Vec<f32> {
     let groups = values.chunks(GROUP).flat_map(|group| {
         let largest = group.iter().fold(1e-36f32, |largest, value| largest.max(value.abs()));
-        group.iter().map(move |value| (value * (127.0 / largest)).round_ties_even() * (largest / 127.0))
+        group.iter().map(move |value| (value * (127.0 / largest)).round_ties_even() * stored(largest / 127.0))
     });
     groups.collect()
 }
@@ -88,7 +89,9 @@ fn to_eight_bits(values: &[f32]) -> Vec<f32> {
 /// The inputs as a product with `weights` takes them.
 fn prepared(weights: &Matrix, inputs: &[Expected], activations: Activations) -> Vec<Expected> {
     let prepare = |input: &Expected| match activations.with(weights.format) {
-        Activations::Q8 => Expected { exact: input.exact.clone(), rounded: Some(to_eight_bits(input.rounded())) },
+        Activations::Q8 => {
+            Expected { exact: input.exact.clone(), rounded: Some(to_eight_bits(input.rounded(), identity)) }
+        }
         Activations::F32 => input.clone(),
     };
     inputs.iter().map(prepare).collect()
@@ -151,8 +154,14 @@ pub fn mixture_weights(scores: &[f32], picks: &[u32], mixture: &Mixture) -> Vec<
 }
 
 /// Queries or keys, normalized if the model does that, and turned for their position.
-pub fn positioned(shape: &Shape, values: &[f32], norm: Option<&Matrix>, position: usize) -> Vec<f32> {
-    let mut values = norm.map_or_else(|| values.to_vec(), |norm| rms_norm(values, norm, shape.norm_epsilon));
+pub fn positioned(
+    shape: &AttentionShape,
+    values: &[f32],
+    norm: Option<&Matrix>,
+    epsilon: f32,
+    position: usize,
+) -> Vec<f32> {
+    let mut values = norm.map_or_else(|| values.to_vec(), |norm| rms_norm(values, norm, epsilon));
     let pairs = shape.rope.frequencies.len();
     for (pair, frequency) in shape.rope.frequencies.iter().enumerate() {
         let (sine, cosine) = (position as f64 * frequency).sin_cos();
@@ -170,22 +179,24 @@ pub fn positioned(shape: &Shape, values: &[f32], norm: Option<&Matrix>, position
 }
 
 /// A position's keys, then its values, as the KV cache holds them.
-pub fn cached(keys_values: Vec<f32>, kv_type: KvType) -> Expected {
+pub fn cached(keys_values: Vec<f32>, head_size: usize, kv_type: KvType) -> Expected {
+    let to_half = |value| f16::from_f32(value).to_f32();
     let rounded = match kv_type {
         KvType::F32 => None,
-        KvType::F16 => Some(keys_values.iter().map(|&value| f16::from_f32(value).to_f32()).collect()),
+        KvType::F16 => Some(keys_values.iter().copied().map(to_half).collect()),
+        KvType::Q8_0 => Some(keys_values.chunks(head_size).flat_map(|head| to_eight_bits(head, to_half)).collect()),
     };
     Expected { exact: keys_values, rounded }
 }
 
 /// `seen` holds the positions from 0 to that of the queries.
-pub fn attention(shape: &Shape, queries: &[f32], seen: &[Expected]) -> Expected {
+pub fn attention(shape: &AttentionShape, queries: &[f32], seen: &[Expected]) -> Expected {
     let size = shape.head_size;
     let attend = |row_of: fn(&Expected) -> &[f32]| {
         let mut attended = vec![0.0; queries.len()];
         for (head, (query, out)) in queries.chunks(size).zip(attended.chunks_mut(size)).enumerate() {
             let start = head / (shape.heads / shape.kv_heads) * size;
-            let scores = seen.iter().map(|row| dot(query, &row_of(row)[start..][..size]) * shape.attention_scale);
+            let scores = seen.iter().map(|row| dot(query, &row_of(row)[start..][..size]) * shape.scale);
             for (weight, row) in softmax(&Vec::from_iter(scores)).into_iter().zip(seen) {
                 let values = &row_of(row)[shape.kv_width() + start..][..size];
                 out.iter_mut().zip(values).for_each(|(out, value)| *out += weight * value);

@@ -1,18 +1,17 @@
 //! Goes through a model's layers, and gives each operation's definition the inputs that an arm recorded.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use particle_engine::model::{Layer, Routed};
 use particle_engine::{Error, Model, Operation, Result, Settings};
-use particle_kernels::{Activations, Matrix, Shape};
+use particle_kernels::{Activations, Attention, FeedForward, Layer, Matrix, Mixer, Routed, Shape};
 use serde::{Deserialize, Serialize};
 
 use super::definitions::{self, Expected, multiply, multiply_on_one_core, on_all_cores};
 use super::judge::{BROKEN, Case, Judgement, Symptom, judge};
 use super::{Finding, Local};
 use crate::At;
+use crate::os::FileExt;
 use crate::parity::recording::{Kind, Recording};
 
 /// The top-k choice, which has picks for its output and not numbers.
@@ -101,8 +100,9 @@ impl Walk<'_> {
     }
 
     fn layer(&mut self, index: usize, layer: &Layer, mut residual: Rows) -> Result<Rows> {
-        let normed = self.norm(index, Operation::AttentionNorm, &layer.attention_norm, &residual)?;
-        let parts = Vec::from_iter(layer.qkv.iter().map(|part| self.project(part, &normed, 1.0)));
+        let Mixer::Attention(attention) = &layer.mixer;
+        let normed = self.norm(index, Operation::AttentionNorm, &layer.mixer_norm, &residual)?;
+        let parts = Vec::from_iter(attention.qkv.iter().map(|part| self.project(part, &normed, 1.0)));
         let joined = (0..normed.len()).map(|sample| Expected::join(parts.iter().map(|part| &part[sample])));
         let mut qkv = self.compare(index, Operation::Qkv, &normed, joined.collect(), None)?;
 
@@ -113,12 +113,12 @@ impl Walk<'_> {
             keep(&mut qkv, &goes_on);
             keep(&mut residual, &goes_on);
         }
-        let attended = self.attention(index, layer, &qkv)?;
-        let added = self.project(&layer.attention_output, &attended, self.shape.residual_scale);
+        let attended = self.attention(index, attention, &qkv)?;
+        let added = self.project(&attention.output, &attended, self.shape.residual_scale);
         let residual = self.compare(index, Operation::AttentionOutput, &attended, added, Some(&residual))?;
 
         let normed = self.norm(index, Operation::FfnNorm, &layer.ffn_norm, &residual)?;
-        let added = self.feed_forward(index, layer, &normed)?;
+        let added = self.feed_forward(index, &layer.feed_forward, &normed)?;
         self.compare(index, Operation::Ffn, &normed, added, Some(&residual))
     }
 
@@ -132,9 +132,11 @@ impl Walk<'_> {
         products.into_iter().map(|product| product.scaled(scale)).collect()
     }
 
-    fn attention(&mut self, index: usize, layer: &Layer, qkv: &Rows) -> Result<Rows> {
-        let shape = self.shape;
-        let [query_norm, key_norm] = [0, 1].map(|part| layer.qk_norms.as_ref().map(|norms| &norms[part]));
+    fn attention(&mut self, index: usize, attention: &Attention, qkv: &Rows) -> Result<Rows> {
+        let shape = &self.shape.attention[index];
+        let epsilon = self.shape.norm_epsilon;
+        let query_norm = attention.norms.as_ref().map(|norms| &norms.query);
+        let key_norm = attention.norms.as_ref().map(|norms| &norms.key);
         let mut expected = Vec::new();
         let mut inputs = qkv.clone();
         for (number, run) in self.runs.iter().enumerate() {
@@ -143,8 +145,8 @@ impl Walk<'_> {
             for position in 0..run.evidence.tokens.len() {
                 let row = read_row(run, position, index, Kind::KeysValues, 2 * shape.kv_width())?;
                 let (keys, values) = row.split_at(shape.kv_width());
-                let keys = definitions::positioned(shape, keys, key_norm, position);
-                cache.push(definitions::cached([&keys, values].concat(), self.settings.kv_type));
+                let keys = definitions::positioned(shape, keys, key_norm, epsilon, position);
+                cache.push(definitions::cached([&keys, values].concat(), shape.head_size, self.settings.kv_type));
                 if !is_finite(&row) {
                     first_spoiled = first_spoiled.min(position);
                 }
@@ -152,7 +154,8 @@ impl Walk<'_> {
             let own = Vec::from_iter((0..qkv.len()).filter(|&sample| self.samples[sample].run == number));
             expected.extend(on_all_cores(&own, |&sample| {
                 let position = self.samples[sample].position;
-                let queries = definitions::positioned(shape, &qkv[sample][..shape.query_width()], query_norm, position);
+                let queries =
+                    definitions::positioned(shape, &qkv[sample][..shape.query_width()], query_norm, epsilon, position);
                 definitions::attention(shape, &queries, &cache[..=position])
             }));
             // Earlier keys and values are inputs too.
@@ -163,18 +166,19 @@ impl Walk<'_> {
         self.compare(index, Operation::Attention, &inputs, expected, None)
     }
 
-    fn feed_forward(&mut self, index: usize, layer: &Layer, normed: &Rows) -> Result<Vec<Expected>> {
+    fn feed_forward(&mut self, index: usize, block: &FeedForward, normed: &Rows) -> Result<Vec<Expected>> {
         let activations = self.settings.activations;
         let inputs = exactly(normed);
-        let mut sums = match &layer.shared {
+        let mut sums = match &block.shared {
             Some(shared) => definitions::feed_forward(shared, &inputs, activations, multiply),
             None => vec![Expected::exactly(vec![0.0; self.shape.hidden]); inputs.len()],
         };
-        if let Some(routed) = &layer.routed {
+        if let Some(routed) = &block.routed {
             let routes = self.route(index, routed, normed)?;
             let busy = Vec::from_iter(routed.experts.iter().zip(&routes).filter(|(_, route)| !route.is_empty()));
             let outputs = on_all_cores(&busy, |(expert, route)| {
-                expert.matrices().into_iter().for_each(read_ahead);
+                // Faults alone would read a model that is larger than memory a few pages at a time.
+                expert.matrices().into_iter().for_each(|matrix| matrix.memory.read_ahead(matrix.span()));
                 let inputs = Vec::from_iter(route.iter().map(|&(sample, _)| inputs[sample].clone()));
                 definitions::feed_forward(expert, &inputs, activations, multiply_on_one_core)
             });
@@ -281,11 +285,6 @@ fn read_logits(run: &Run, position: usize, vocabulary: usize) -> Result<Vec<f32>
     let offset = (position + 1 - run.evidence.prompt) * size_of_val(&row[..]);
     run.logits.read_exact_at(bytemuck::cast_slice_mut(&mut row), offset as u64).at(&run.evidence.logits)?;
     Ok(row)
-}
-
-/// A hint. Faults alone would read a model that is larger than memory a few pages at a time.
-fn read_ahead(matrix: &Matrix) {
-    matrix.memory.raw().advise_range(memmap2::Advice::WillNeed, matrix.offset, matrix.size()).ok();
 }
 
 fn exactly(rows: &Rows) -> Vec<Expected> {

@@ -2,13 +2,21 @@
 
 use std::ffi::{CStr, CString};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 
 use crate::gpu::driver::Traits;
 use crate::{Device, Error, Result};
+
+pub static KERNEL_FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
+/// Keeps compiled CUDA kernels in `folder` for later processes. The first call counts. Metal has a cache of its own.
+pub fn keep_kernels_in(folder: PathBuf) {
+    let _ = KERNEL_FOLDER.set(folder);
+}
 
 pub fn is_present() -> bool {
     // SAFETY: this only tries to load the library. Every other call would panic without it.

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute::*};
 use cudarc::driver::{DriverError, result};
 
 use super::compiler;
-use crate::gpu::KERNEL_FOLDER;
+use super::compiler::KERNEL_FOLDER;
 use crate::gpu::driver::Traits;
 use crate::parallel::in_parallel;
 use crate::{Error, Result};

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::{result, sys};
 
 use super::context::Context;
-use crate::gpu::driver::{Address, Bus};
+use crate::Bus;
+use crate::gpu::driver::Address;
 use crate::parallel::in_parallel;
 use crate::{Error, Matrix, Memory, Result};
 

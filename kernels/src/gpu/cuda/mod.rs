@@ -10,9 +10,8 @@ use std::sync::Arc;
 use cudarc::driver::result::{self, event, graph, stream};
 use cudarc::driver::sys;
 
-use super::Room;
-use super::driver::{Address, Bus, Driver, Launch, Traits};
-use crate::{Matrix, Memory, Result};
+use super::driver::{Address, Driver, Launch, Room, Traits};
+use crate::{Bus, Matrix, Memory, Result};
 pub use context::is_present;
 use context::{Context, Function, Handle};
 use memory::Holdings;

@@ -1,5 +1,5 @@
 // A block takes RUN positions, one for each thread, for BLOCK_HEADS heads that share their keys. merge.cu joins the
-// runs. With STORE, the batch is one token, and two more warps first store its key and value; blocks that share a
+// runs. With STORE, each sequence has one token, and two more warps first store its key and value; blocks that share a
 // KV head then store the same bytes.
 
 #define RUN_WARPS (RUN / 32)
@@ -11,41 +11,44 @@ KERNEL {
     SHARED_ARRAY(float, parts, BLOCK_HEADS * RUN_WARPS * PART);
     u32 member = THREAD_ID, lane = member % 32, warp = member / 32;
     u32 first_head = BLOCK_ID.y * BLOCK_HEADS, kv_head = first_head / GROUP, start = BLOCK_ID.x * RUN;
-    // The position was final when the kernel before admitted this one. Idle blocks make room for the others at once.
-    if (STORE && start > *(DEVICE const volatile u32*)a.position) return;
-    if (STORE && warp == 0 && first_head % GROUP == 0) {
-        prefetch(a.keys + cache_row(a, kv_head, start), RUN * KV_ROW_BYTES, lane);
-        prefetch(a.values + cache_row(a, kv_head, start), RUN * KV_ROW_BYTES, lane);
-        if (QUERY_NORM > 0 && start == 0) {
+    if (!STORE) admit_next(), await_inputs();
+    // The token was final when the kernel before admitted this one. Idle blocks make room for the others at once.
+    Token token = token_at(a, BLOCK_ID.z);
+    u32 last = token.position;
+    if (start > last) return;
+    // A warp's positions lie in one page. Those past the last read the last one's rows, and weigh nothing.
+    u32 first = start + 32 * warp;
+    DEVICE u8* rows = paged_head(a, token, kv_head, smaller(first, last));
+    if (STORE && warp < RUN_WARPS && first % PAGE == 0 && first <= last && first_head % GROUP == 0) {
+        prefetch(rows, HEAD_BYTES, lane);
+        if (QUERY_NORM > 0 && first == 0) {
             prefetch((Bytes)a.query_norm, 4 * QUERY_NORM, lane);
             prefetch((Bytes)a.key_norm, 4 * KEY_NORM, lane);
         }
     }
     // The next kernels are admitted early, so that the output projection's weights arrive while attention runs.
-    admit_next();
-    await_inputs();
-    u32 token = (u32)a.first + BLOCK_ID.z, last = *a.position + token;
-    if (start > last) return;
+    if (STORE) admit_next(), await_inputs();
 
     if (warp < BLOCK_HEADS) {
-        Head head = open_query(a, token, first_head + warp, lane, 32);
+        Head head = open_query(a, token.row, first_head + warp, lane, 32);
         UNROLL for (u32 i = 0; i < HEAD_SIZE; i += 32) {
             if (i + lane >= HEAD_SIZE) continue;
             ((SHARED float*)query_quads)[warp * HEAD_SIZE + i + lane] = rotated(head, i + lane);
         }
     }
-    if (STORE && warp == RUN_WARPS && last - start < RUN) store_key(a, token, kv_head, last, lane);
-    if (STORE && warp == RUN_WARPS + 1 && last - start < RUN) store_value(a, token, kv_head, last, lane);
+    if (STORE && warp == RUN_WARPS && last - start < RUN) store_key(a, token, kv_head, rows, lane);
+    if (STORE && warp == RUN_WARPS + 1 && last - start < RUN) store_value(a, token, kv_head, rows, lane);
     block_barrier();
 
-    // Each warp has a softmax of its own. Positions past the last read the last one's rows, and weigh nothing.
+    // Each warp has a softmax of its own.
     if (warp < RUN_WARPS) {
-        DEVICE const uint4* key = (DEVICE const uint4*)(a.keys + cache_row(a, kv_head, smaller(start + member, last)));
+        Row key = key_row(rows, smaller(start + member, last));
         float scores[4] = {0.0f, 0.0f, 0.0f, 0.0f};
         UNROLL for (u32 quad = 0; quad < HEAD_SIZE / PER_QUAD; quad++) {
-            Words words = words_of(key[quad]);
+            Words words = words_of(((DEVICE const uint4*)key.elements)[quad]);
+            float scale = scale_of(key, quad * PER_QUAD);
             UNROLL for (u32 i = 0; i < PER_QUAD; i++) {
-                float element = KV_F16 ? widen(words.at[i / 2] >> i % 2 * 16) : float_of(words.at[i % 4]);
+                float element = unpacked(words.at[i * KV_BYTES / 4], i % (4 / KV_BYTES), scale);
                 UNROLL for (u32 head = 0; head < BLOCK_HEADS; head++) {
                     Floats query = floats_of(query_quads[(head * HEAD_SIZE + quad * PER_QUAD + i) / 4]);
                     scores[head] = fma(query.at[i % 4], element, scores[head]);
@@ -65,11 +68,14 @@ KERNEL {
 
     // A lane takes two dimensions of its warp's 32 values.
     for (u32 i = 2 * lane; i < HEAD_SIZE && warp < RUN_WARPS; i += 64) {
-        Bytes values = a.values + cache_row(a, kv_head, start) + i * KV_BYTES;
+        // With KV_Q8, the second word is the scale.
         uint2 pairs[32];
         UNROLL for (u32 step = 0; step < 32; step++) {
-            Bytes at = values + smaller(32 * warp + step, last - start) * KV_ROW_BYTES;
-#if KV_F16
+            Row value = value_row(rows, smaller(first + step, last));
+            Bytes at = value.elements + i * KV_BYTES;
+#if KV_Q8
+            pairs[step] = pair_of(*(DEVICE const u16*)at, value.scales[i / 32]);
+#elif KV_F16
             pairs[step] = pair_of(*(DEVICE const u32*)at, 0);
 #else
             pairs[step] = *(DEVICE const uint2*)at;
@@ -77,8 +83,8 @@ KERNEL {
         }
         float even[4] = {0.0f, 0.0f, 0.0f, 0.0f}, odd[4] = {0.0f, 0.0f, 0.0f, 0.0f};
         UNROLL for (u32 step = 0; step < 32; step++) {
-            float x = KV_F16 ? widen(pairs[step].x) : float_of(pairs[step].x);
-            float y = KV_F16 ? widen(pairs[step].x >> 16) : float_of(pairs[step].y);
+            float x = unpacked(pairs[step].x, 0, widen(pairs[step].y));
+            float y = KV_BYTES == 4 ? float_of(pairs[step].y) : unpacked(pairs[step].x, 1, widen(pairs[step].y));
             Floats weight = floats_of(weights[32 * warp + step]);
             UNROLL for (u32 head = 0; head < BLOCK_HEADS; head++) {
                 even[head] = fma(weight.at[head], x, even[head]), odd[head] = fma(weight.at[head], y, odd[head]);

@@ -1,5 +1,6 @@
 // CUDA only. A block takes one head of 16 tokens for each warp, and streams SPAN positions at a time through the
-// tensor cores with a running softmax. The cache holds halves, and HEAD_SIZE is 64 or 128.
+// tensor cores with a running softmax. The tokens are of one sequence, the cache holds halves, and HEAD_SIZE
+// is 64 or 128.
 
 #define SPAN (4096 / HEAD_SIZE)
 #define CHUNKS (HEAD_SIZE / 8)
@@ -9,12 +10,12 @@
 INLINE u32 chunk_at(u32 line, u32 chunk) { return line * CHUNKS + (chunk ^ (line & 7)); }
 
 // Starts copying a span's keys, and after them its values. Positions past the last repeat it.
-INLINE void fetch_span(CONSTANT Arguments& a, SHARED uint4* to, u32 kv_head, u32 start, u32 last, u32 member) {
+INLINE void fetch_span(SHARED uint4* to, DEVICE u8* rows, u32 start, u32 last, u32 member) {
     UNROLL for (u32 i = 0; i < 512; i += THREADS) {
         u32 line = (i + member) / CHUNKS, chunk = member % CHUNKS;
-        u64 from = cache_row(a, kv_head, smaller(start + line, last)) + 16 * chunk;
-        copy_async(to + chunk_at(line, chunk), a.keys + from);
-        copy_async(to + 512 + chunk_at(line, chunk), a.values + from);
+        u32 position = smaller(start + line, last);
+        copy_async(to + chunk_at(line, chunk), key_row(rows, position).elements + 16 * chunk);
+        copy_async(to + 512 + chunk_at(line, chunk), value_row(rows, position).elements + 16 * chunk);
     }
 }
 
@@ -23,17 +24,20 @@ KERNEL {
     await_inputs();
     admit_next();
     // The latest tokens have the most work, so they start first.
-    u32 member = THREAD_ID, lane = member % 32, tokens = (u32)a.tokens, base = *a.position + (u32)a.first;
+    Token first = token_at(a, 0);
+    u32 member = THREAD_ID, lane = member % 32, tokens = (u32)a.count, base = first.position;
     u32 block_token = (CEIL_DIV(tokens, BLOCK_TOKENS) - 1 - BLOCK_ID.y) * BLOCK_TOKENS, kv_head = BLOCK_ID.x / GROUP;
     u32 warp_token = block_token + member / 32 * 16, last = base + smaller(block_token + BLOCK_TOKENS, tokens) - 1;
-    fetch_span(a, spans, kv_head, 0, last, member);
+    fetch_span(spans, paged_head(a, first, kv_head, 0), 0, last, member);
     close_copies();
+    // Each span's page is looked up a step before its copy starts.
+    DEVICE u8* next_rows = paged_head(a, first, kv_head, smaller(SPAN, last));
 
     // A lane has two tokens, eight apart, and two of every eight columns.
     u32 queries[HEAD_SIZE / 8][2];
     UNROLL for (u32 t = 0; t < 2; t++) {
-        u32 token = (u32)a.first + smaller(warp_token + 8 * t + lane / 4, tokens - 1);
-        Head head = open_query(a, token, BLOCK_ID.x, lane % 4, 4);
+        u32 row = first.row + smaller(warp_token + 8 * t + lane / 4, tokens - 1);
+        Head head = open_query(a, row, BLOCK_ID.x, lane % 4, 4);
         UNROLL for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
             u32 i = 8 * chunk + lane % 4 * 2;
             queries[chunk][t] = narrow_pair(rotated(head, i), rotated(head, i + 1));
@@ -46,7 +50,8 @@ KERNEL {
         SHARED const uint4* span = spans + start / SPAN % 2 * 1024;
         block_barrier();
         SHARED uint4* other = spans + (start / SPAN + 1) % 2 * 1024;
-        if (start + SPAN <= last) fetch_span(a, other, kv_head, start + SPAN, last, member);
+        if (start + SPAN <= last) fetch_span(other, next_rows, start + SPAN, last, member);
+        next_rows = paged_head(a, first, kv_head, smaller(start + 2 * SPAN, last));
         await_earlier_copies();
         block_barrier();
         if (start > base + warp_token + 15) continue;

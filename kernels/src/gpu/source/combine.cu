@@ -1,10 +1,16 @@
 // Adds a token's BRANCHES routed outputs in rank order, then its shared output if there is one, to the residual.
 
+#define DROPPED (~0u)
+
+struct Pick {
+    u32 expert;
+    float weight;
+};
+
 struct Arguments {
     DEVICE const uint4* routed;
     DEVICE const uint4* shared_output;
-    // An expert, then its weight.
-    DEVICE const float* picks;
+    DEVICE const Pick* picks;
     DEVICE float* residual;
 };
 
@@ -18,7 +24,8 @@ KERNEL {
     UNROLL for (int rank = 0; rank < BRANCHES; rank++) {
         u64 branch = token * BRANCHES + rank;
         Floats outputs = floats_of(a.routed[branch * (HIDDEN / 4) + quad]);
-        UNROLL for (u32 i = 0; i < 4; i++) sums.at[i] = fma(outputs.at[i], a.picks[2 * branch + 1], sums.at[i]);
+        if (a.picks[branch].expert == DROPPED) continue;
+        UNROLL for (u32 i = 0; i < 4; i++) sums.at[i] = fma(outputs.at[i], a.picks[branch].weight, sums.at[i]);
     }
     if (a.shared_output != nullptr) {
         Floats outputs = floats_of(a.shared_output[token * (HIDDEN / 4) + quad]);

@@ -1,33 +1,55 @@
 // What the attention kernels share: the norm and rotation of a head, and the KV cache.
-// Keys and values are each stored as [KV head][position][dimension], in halves if KV_F16.
+// A page holds one layer after another, and a layer one KV head after another. A head has a row for each of PAGE keys,
+// then one for each value. With KV_Q8 the rows' scales follow, in the same order.
 
 #define QUERY_WIDTH (HEADS * HEAD_SIZE)
 #define KV_WIDTH (KV_HEADS * HEAD_SIZE)
 #define GROUP (HEADS / KV_HEADS)
-#define KV_BYTES (KV_F16 ? 2 : 4)
+#define ATTENTION_SCALE float_of(SCALE_BITS)
+#define KV_BYTES (KV_Q8 ? 1 : KV_F16 ? 2 : 4)
 #define KV_ROW_BYTES (HEAD_SIZE * KV_BYTES)
+#define ROW_SCALES (KV_Q8 ? HEAD_SIZE / 32 : 0)
+#define HEAD_BYTES (2 * PAGE * (KV_ROW_BYTES + 2 * ROW_SCALES))
 // A run's part of a head: its weighted values, its largest score and the sum of its weights.
 #define PART (HEAD_SIZE + 2)
 
+struct Token {
+    // In `qkv` and `cos_sin`.
+    u32 row;
+    u32 position;
+    // Where in `pages` those of its sequence start.
+    u32 first_page;
+    u32 padding;
+};
+
+struct Page {
+    DEVICE u8* bytes;
+};
+
 struct Arguments {
     DEVICE const float* qkv;
-    // For each token, the cosine of each rotated pair and then the sine of each.
-    DEVICE const float* turns;
-    // Of the batch's first token. It is in memory, so that a replayed step needs no new arguments.
-    DEVICE const u32* position;
+    // For each row, the cosine of each rotated pair and then the sine of each.
+    DEVICE const float* cos_sin;
+    // Those to work on. These two are volatile because a kernel may read them before `await_inputs`, when a cache could
+    // hold the last step's.
+    DEVICE const volatile Token* tokens;
+    DEVICE const volatile Page* pages;
     DEVICE const float* query_norm;
     DEVICE const float* key_norm;
-    DEVICE u8* keys;
-    DEVICE u8* values;
     DEVICE float* parts;
     DEVICE float* output;
-    // Positions in the cache, the tokens of the batch to work on, and the runs of each that `parts` has room for.
-    u64 capacity, first, tokens, runs;
+    // The layer's place in a page, the number of `tokens`, and the runs of each that `parts` has room for.
+    u64 layer_offset, count, runs;
 };
+
+INLINE Token token_at(CONSTANT Arguments& a, u32 index) {
+    Token token = {a.tokens[index].row, a.tokens[index].position, a.tokens[index].first_page, 0};
+    return token;
+}
 
 struct Head {
     DEVICE const float* values;
-    DEVICE const float* turns;
+    DEVICE const float* cos_sin;
     // Null if there is no norm.
     DEVICE const float* weights;
     float scale;
@@ -35,10 +57,10 @@ struct Head {
 
 // Head `index` of the queries or the keys, which start at `column`, and are normalized in runs of `length`.
 // A team of `lanes` neighbouring lanes shares the sum.
-INLINE Head open_head(CONSTANT Arguments& a, u64 token, u32 column, u32 index, DEVICE const float* norm, u32 length,
+INLINE Head open_head(CONSTANT Arguments& a, u64 row, u32 column, u32 index, DEVICE const float* norm, u32 length,
                       u32 lane, u32 lanes) {
-    DEVICE const float* values = a.qkv + token * (QUERY_WIDTH + 2 * KV_WIDTH) + column + index * HEAD_SIZE;
-    Head head = {values, a.turns + token * 2 * PAIRS, nullptr, 1.0f};
+    DEVICE const float* values = a.qkv + row * (QUERY_WIDTH + 2 * KV_WIDTH) + column + index * HEAD_SIZE;
+    Head head = {values, a.cos_sin + row * 2 * PAIRS, nullptr, 1.0f};
     if (length > 0) {
         u32 within = index * HEAD_SIZE % larger(length, 1);
         DEVICE const float* run = values - within;
@@ -53,8 +75,8 @@ INLINE Head open_head(CONSTANT Arguments& a, u64 token, u32 column, u32 index, D
     return head;
 }
 
-INLINE Head open_query(CONSTANT Arguments& a, u32 token, u32 index, u32 lane, u32 lanes) {
-    return open_head(a, token, 0, index, a.query_norm, QUERY_NORM, lane, lanes);
+INLINE Head open_query(CONSTANT Arguments& a, u32 row, u32 index, u32 lane, u32 lanes) {
+    return open_head(a, row, 0, index, a.query_norm, QUERY_NORM, lane, lanes);
 }
 
 INLINE float normalized(Head head, u32 i) {
@@ -65,34 +87,66 @@ INLINE float rotated(Head head, u32 i) {
     if (2 * PAIRS < HEAD_SIZE && i >= 2 * PAIRS) return normalized(head, i);
     bool second = ROPE_HALVES ? i >= PAIRS : i % 2 == 1;
     u32 pair = ROPE_HALVES ? (second ? i - PAIRS : i) : i / 2;
-    float turned = normalized(head, ROPE_HALVES ? (second ? pair : pair + PAIRS) : i ^ 1) * head.turns[PAIRS + pair];
-    return normalized(head, i) * head.turns[pair] + (second ? turned : -turned);
+    float turned = normalized(head, ROPE_HALVES ? (second ? pair : pair + PAIRS) : i ^ 1) * head.cos_sin[PAIRS + pair];
+    return normalized(head, i) * head.cos_sin[pair] + (second ? turned : -turned);
 }
 
-INLINE u64 cache_row(CONSTANT Arguments& a, u32 kv_head, u32 position) {
-    return (kv_head * a.capacity + position) * KV_ROW_BYTES;
+// A KV head, in the page that holds `position` of a token's sequence.
+INLINE DEVICE u8* paged_head(CONSTANT Arguments& a, Token token, u32 kv_head, u32 position) {
+    return a.pages[token.first_page + position / PAGE].bytes + a.layer_offset + kv_head * HEAD_BYTES;
 }
 
-INLINE float cached(Bytes row, u32 i) {
-    return KV_F16 ? widen(((DEVICE const u16*)row)[i]) : ((DEVICE const float*)row)[i];
+struct Row {
+    DEVICE u8* elements;
+    DEVICE u16* scales;
+};
+
+INLINE Row row_at(DEVICE u8* head, u32 index) {
+    Row row = {head + index * KV_ROW_BYTES, (DEVICE u16*)(head + 2 * PAGE * KV_ROW_BYTES) + index * ROW_SCALES};
+    return row;
 }
 
-INLINE void cache(DEVICE u8* row, u32 i, float value) {
-    if (KV_F16) ((DEVICE u16*)row)[i] = (u16)narrow(value);
-    if (!KV_F16) ((DEVICE float*)row)[i] = value;
+INLINE Row key_row(DEVICE u8* head, u32 position) { return row_at(head, position % PAGE); }
+INLINE Row value_row(DEVICE u8* head, u32 position) { return row_at(head, PAGE + position % PAGE); }
+
+// Of the group that holds dimension `i`.
+INLINE float scale_of(Row row, u32 i) { return KV_Q8 ? widen(row.scales[i / 32]) : 1.0f; }
+
+// Element `index` of a word of a row.
+INLINE float unpacked(u32 word, u32 index, float scale) {
+    if (KV_Q8) return (float)((int)((word >> 8 * index & 255) ^ 128) - 128) * scale;
+    return KV_F16 ? widen(word >> 16 * index) : float_of(word);
 }
 
-// A warp stores one key, or one value.
-INLINE void store_key(CONSTANT Arguments& a, u32 token, u32 kv_head, u32 position, u32 lane) {
-    Head head = open_head(a, token, QUERY_WIDTH, kv_head, a.key_norm, KEY_NORM, lane, 32);
+INLINE float cached(Row row, u32 i) {
+    return unpacked(((DEVICE const u32*)row.elements)[i * KV_BYTES / 4], i % (4 / KV_BYTES), scale_of(row, i));
+}
+
+// A warp stores 32 neighbouring dimensions, each lane its own.
+INLINE void cache(Row row, u32 i, float value) {
+#if KV_Q8
+    // Comparing bits makes a NaN the largest, so that it reaches the scale.
+    float largest = float_of(warp_largest(bits_of(value) & 0x7fffffffu));
+    row.elements[i] = (u8)bits_of(value * (127.0f / fmax(largest, 1e-36f)) + 12582912.0f);
+    if (i % 32 == 0) row.scales[i / 32] = (u16)narrow(largest / 127.0f);
+#elif KV_F16
+    ((DEVICE u16*)row.elements)[i] = (u16)narrow(value);
+#else
+    ((DEVICE float*)row.elements)[i] = value;
+#endif
+}
+
+// A warp stores one key, or one value, in a `paged_head`.
+INLINE void store_key(CONSTANT Arguments& a, Token token, u32 kv_head, DEVICE u8* to, u32 lane) {
+    Head head = open_head(a, token.row, QUERY_WIDTH, kv_head, a.key_norm, KEY_NORM, lane, 32);
     float key[CEIL_DIV(HEAD_SIZE, 32)];
     UNROLL for (u32 i = 0; i < HEAD_SIZE; i += 32) key[i / 32] = rotated(head, smaller(i + lane, HEAD_SIZE - 1));
     UNROLL for (u32 i = 0; i < HEAD_SIZE; i += 32) {
-        if (i + lane < HEAD_SIZE) cache(a.keys + cache_row(a, kv_head, position), i + lane, key[i / 32]);
+        if (i + lane < HEAD_SIZE) cache(key_row(to, token.position), i + lane, key[i / 32]);
     }
 }
 
-INLINE void store_value(CONSTANT Arguments& a, u32 token, u32 kv_head, u32 position, u32 lane) {
-    Head head = open_head(a, token, QUERY_WIDTH + KV_WIDTH, kv_head, nullptr, 0, lane, 32);
-    for (u32 i = lane; i < HEAD_SIZE; i += 32) cache(a.values + cache_row(a, kv_head, position), i, head.values[i]);
+INLINE void store_value(CONSTANT Arguments& a, Token token, u32 kv_head, DEVICE u8* to, u32 lane) {
+    Head head = open_head(a, token.row, QUERY_WIDTH + KV_WIDTH, kv_head, nullptr, 0, lane, 32);
+    for (u32 i = lane; i < HEAD_SIZE; i += 32) cache(value_row(to, token.position), i, head.values[i]);
 }

@@ -6,7 +6,7 @@ KERNEL {
     SHARED_ARRAY(float, merged, WARPS * PART);
     admit_next();
     await_inputs();
-    u32 lane = THREAD_ID % 32, warp = THREAD_ID / 32, runs = (*a.position + (u32)a.first + BLOCK_ID.x) / RUN + 1;
+    u32 lane = THREAD_ID % 32, warp = THREAD_ID / 32, runs = a.tokens[BLOCK_ID.x].position / RUN + 1;
     DEVICE const float* parts = a.parts + (BLOCK_ID.x * HEADS + BLOCK_ID.y) * a.runs * PART;
     float largest = LOWEST, total = 0.0f, sums[PER_LANE];
     UNROLL for (u32 i = 0; i < PER_LANE; i++) sums[i] = 0.0f;

@@ -29,7 +29,7 @@ struct Arguments {
     DEVICE const uint4* input;
     DEVICE const uint4* norm;
     DEVICE float* output;
-    u64 rows, output_stride, tokens, scale;
+    u64 rows, output_stride, tokens, scale_bits;
     DEVICE const Tile* tiles;
     DEVICE const u32* order;
     DEVICE const float* logits;
@@ -64,7 +64,7 @@ INLINE Bytes weight_row(CONSTANT Arguments& a, Tile tile, u32 row) {
 INLINE float swiglu(float gate, float up) { return gate / (1.0f + exp(-gate)) * up; }
 
 INLINE void deliver(CONSTANT Arguments& a, DEVICE float* out, float product, float up) {
-    float scale = float_of((u32)a.scale);
+    float scale = float_of((u32)a.scale_bits);
     if (THEN == THEN_STORE) *out = product * scale;
     if (THEN == THEN_ADD) *out = fma(product, scale, *out);
     if (THEN == THEN_GATE) *out = swiglu(product, up);

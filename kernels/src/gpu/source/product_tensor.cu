@@ -94,7 +94,7 @@ KERNEL {
             float even = sums[m / 2][n][m % 2 * 2] * scale, odd = sums[m / 2][n][m % 2 * 2 + 1] * scale;
             if (column >= a.rows) continue;
             if (THEN == THEN_STORE) {
-                float by = float_of((u32)a.scale);
+                float by = float_of((u32)a.scale_bits);
                 *(DEVICE uint2*)(out + column) = pair_of(bits_of(even * by), bits_of(odd * by));
             } else {
                 deliver(a, out + column, even, odd);

@@ -3,10 +3,11 @@
 KERNEL {
     await_inputs();
     admit_next();
-    u32 token = BLOCK_ID.x, position = *a.position + token;
+    Token token = token_at(a, BLOCK_ID.x);
+    DEVICE u8* to = paged_head(a, token, BLOCK_ID.y, token.position);
     if (THREAD_ID < 32) {
-        store_key(a, token, BLOCK_ID.y, position, THREAD_ID);
+        store_key(a, token, BLOCK_ID.y, to, THREAD_ID);
     } else {
-        store_value(a, token, BLOCK_ID.y, position, THREAD_ID - 32);
+        store_value(a, token, BLOCK_ID.y, to, THREAD_ID - 32);
     }
 }

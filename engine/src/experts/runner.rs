@@ -1,0 +1,136 @@
+//! Takes a layer's routes, and has the back end compute its experts: resident or streamed.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use particle_kernels::{Backend, FeedForward};
+
+use super::planner::{Row, lookahead};
+use super::store::Store;
+use crate::formats::trace::{Batch, Early, Stretch, Trace};
+use crate::metrics::{Operation, Recorder};
+use crate::{Model, Result};
+
+pub struct ExpertRunner {
+    model: Arc<Model>,
+    /// `None` if the model is resident.
+    pub store: Option<Store>,
+    pub trace: Option<Trace>,
+    /// How many layers ahead a trace has routers run.
+    trace_depth: usize,
+    /// Slots of each layer whose memory is in other use.
+    lent: usize,
+    rows: Vec<Row>,
+}
+
+impl ExpertRunner {
+    pub fn new(model: Arc<Model>, store: Option<Store>, prefetch: usize) -> ExpertRunner {
+        ExpertRunner { model, store, trace: None, trace_depth: prefetch.max(1), lent: 0, rows: Vec::new() }
+    }
+
+    /// Whether [`ExpertRunner::begin`] would give up slots, or take them back. No kernel may then be running.
+    pub fn would_lend(&self, lent: usize) -> bool {
+        self.store.is_some() && lent != self.lent
+    }
+
+    pub fn begin(&mut self, rows: Vec<Row>, lent: usize, recorder: &mut Recorder) {
+        if let Some(store) = self.store.as_mut().filter(|_| lent != self.lent) {
+            store.lend(lent, recorder);
+            self.lent = lent;
+        }
+        if let Some(trace) = &mut self.trace {
+            let alike = rows.chunk_by(|a, b| (a.is_decode, a.is_wanted) == (b.is_decode, b.is_wanted));
+            let stretch =
+                |rows: &[Row]| Stretch { tokens: rows.len(), decode: rows[0].is_decode, logits: rows[0].is_wanted };
+            let ids = rows.iter().map(|row| row.token).collect();
+            trace.batches.push(Batch {
+                tokens: rows.len(),
+                lent,
+                ids,
+                stretches: alike.map(stretch).collect(),
+                ..Batch::default()
+            });
+        }
+        self.rows = rows;
+    }
+
+    /// Follows the router: notes its choice in a trace, then lets a route policy change it.
+    pub fn steer(&mut self, layer: usize, backend: &mut dyn Backend) -> Result<()> {
+        if let Some(batch) = self.trace.as_mut().and_then(|trace| trace.batches.last_mut()) {
+            let routes = backend.routes(true)?;
+            batch.picks.push(routes.experts());
+            batch.scores.push(routes.scores.clone());
+        }
+        if let Some(store) = self.store.as_ref().filter(|store| store.planner.steers()) {
+            let picks = store.planner.steer(layer, &self.rows, backend.routes(true)?)?;
+            backend.set_picks(&picks)?;
+        }
+        Ok(())
+    }
+
+    pub fn run(
+        &mut self,
+        layer: usize,
+        FeedForward { shared, routed }: &FeedForward,
+        backend: &mut dyn Backend,
+        cancel: &AtomicBool,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
+        if let Some(store) = self.store.as_mut().filter(|_| routed.is_some()) {
+            store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
+        }
+        if self.store.is_some() || self.trace.is_some() {
+            self.look_ahead(layer, backend, recorder)?;
+            recorder.lap(layer, Operation::Prefetch);
+        }
+        match (&mut self.store, routed) {
+            (Some(store), Some(_)) => store.compute(layer, shared.as_ref(), backend, cancel, recorder),
+            (_, routed) => {
+                Ok(backend.run_resident(routed.as_ref().map_or(&[], |routed| &routed.experts), shared.as_ref())?)
+            }
+        }
+    }
+
+    /// Asks the predictor about the layers after `layer`, and starts reading its answer.
+    fn look_ahead(&mut self, layer: usize, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<()> {
+        let asked = Vec::from_iter(self.store.iter().flat_map(|store| store.planner.lookahead(layer, &self.rows)));
+        let depth = if self.trace.is_some() { self.trace_depth } else { asked.last().map_or(0, |&(_, ahead)| ahead) };
+        let wants_router =
+            self.trace.is_some() || self.store.as_ref().is_some_and(|store| store.planner.needs_early_router());
+        for (later, ahead) in lookahead(self.model.routed_layers(), layer, depth, self.rows.len()) {
+            let weights = &self.model.weights.layers[later];
+            let early = match weights.feed_forward.routed.as_ref().filter(|_| wants_router) {
+                Some(routed) => backend.route_early(&weights.ffn_norm, &routed.router)?,
+                None => Vec::new(),
+            };
+            if let Some(batch) = self.trace.as_mut().and_then(|trace| trace.batches.last_mut()) {
+                batch.early.push(Early::new(later - self.model.config.dense_layers, ahead, &early));
+            }
+            if let Some(store) = self.store.as_mut().filter(|_| asked.contains(&(later, ahead))) {
+                let early = if store.planner.needs_early_router() { &early[..] } else { &[] };
+                let expected = store.planner.predict(later, ahead, &self.rows, early)?;
+                store.prefetch(later, ahead, &self.rows, &expected, recorder)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// After a batch that is to give logits.
+    pub fn refill(&mut self, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<()> {
+        let Some(store) = &mut self.store else { return Ok(()) };
+        backend.finish()?;
+        store.refill(recorder)?;
+        recorder.lap(self.model.weights.layers.len(), Operation::Prefetch);
+        Ok(())
+    }
+
+    /// After an error: leaves no read running.
+    pub fn drain(&mut self, recorder: &mut Recorder) {
+        self.store.iter_mut().for_each(|store| store.drain(recorder));
+    }
+
+    pub fn clear(&mut self, recorder: &mut Recorder) {
+        self.store.iter_mut().for_each(|store| store.clear(recorder));
+        self.trace.iter_mut().for_each(|trace| trace.batches.push(Batch { clear: true, ..Batch::default() }));
+    }
+}

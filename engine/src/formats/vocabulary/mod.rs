@@ -1,0 +1,6 @@
+//! A model's tokens and how text is cut into them, as a GGUF or a Hugging Face folder stores that.
+
+pub mod folder;
+pub mod metadata;
+pub mod splitting;
+pub mod table;

@@ -1,0 +1,147 @@
+//! Whether a session runs on a GPU, and how it then divides the GPU's memory.
+
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
+use particle_kernels::{Capacity, Device, Format, PAGE, gpu, registry, validate};
+
+use super::cpu::{MIB, batch, room_positions, shape};
+use super::sizes::Plan;
+use crate::{Error, Model, Result, Settings, Size, machine, tier};
+
+/// What CUDA's context and the kernels take of a GPU's own memory, with a margin for rounding.
+const DRIVER_BYTES: u64 = 640 * MIB;
+/// Tokens in a batch, unless its working memory would pass an eighth of the budget.
+const BATCH: usize = 2048;
+
+/// Lets later processes reuse the GPU kernels that this one compiles.
+pub fn keep_gpu_kernels() {
+    if let Ok(folder) = crate::cache_dir() {
+        gpu::keep_kernels_in(folder.join("kernels"));
+    }
+}
+
+/// The back end that `settings` name. For `auto`, a GPU that can run the model and passes a self-check, or the CPU.
+pub(crate) fn choose_device(model: &Model, settings: &Settings) -> Result<Device> {
+    let device = settings.backend.or_else(|| registry::devices().pop()).unwrap_or(Device::Cpu);
+    if device == Device::Cpu || settings.backend.is_some() {
+        return Ok(device);
+    }
+    // Mistakes that no back end could bear are errors here, and no reason to try the CPU.
+    unbounded(model, settings)?;
+    let checked = plan(device, model, settings, machine::available_memory()).and_then(|_| self_check(model, device));
+    Ok(checked.inspect_err(|cause| log::warn!("using the CPU, not {device}: {cause}")).map_or(Device::Cpu, |()| device))
+}
+
+/// The plan for a CPU with all the memory it could want.
+fn unbounded(model: &Model, settings: &Settings) -> Result<Plan> {
+    Plan::within(model, &Settings { memory: None, prune_head: false, ..settings.clone() }, Some(u64::MAX))
+}
+
+pub(super) fn plan(device: Device, model: &Model, settings: &Settings, available: Option<u64>) -> Result<Plan> {
+    keep_gpu_kernels();
+    gpu::supports(device, &shape(model, settings)?, &settings.choice())?;
+    divide(model, settings, device, gpu::room(device)?, available)
+}
+
+/// Compares the GPU with the CPU on a small random layer, once for each of the model's formats.
+fn self_check(model: &Model, device: Device) -> Result<()> {
+    static PASSED: Mutex<BTreeSet<Format>> = Mutex::new(BTreeSet::new());
+    let mut passed = PASSED.lock().unwrap_or_else(PoisonError::into_inner);
+    let weights = model.weights.common().chain(model.weights.experts());
+    let mut formats: BTreeSet<_> = weights.map(|matrix| matrix.format).collect();
+    // Every check has norms and a router in F32.
+    if formats.len() > 1 {
+        formats.remove(&Format::F32);
+    }
+    for format in &formats - &passed {
+        let outcome = validate::defaults(device, format).run(0)?;
+        if !outcome.passed {
+            return Err(Error::Invalid(format!(
+                "its self-check failed on {format} weights, by {:.1e} in {}; see `particle validate-kernels`",
+                outcome.error, outcome.operation
+            )));
+        }
+        passed.insert(format);
+    }
+    Ok(())
+}
+
+fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, available: Option<u64>) -> Result<Plan> {
+    let unbounded = unbounded(model, settings)?;
+    let shape = shape(model, settings)?;
+    // Pinned and wired pages cannot be swapped, so a part of what is free stays so.
+    let host = settings.memory.map(|memory| memory.0).into_iter().chain(available.map(|free| free - free / 8)).min();
+    let host = host.unwrap_or(u64::MAX);
+    let (free, overhead) = match room.is_host_memory {
+        true => (room.free.min(host), unbounded.overhead),
+        // What the context holds is no longer free, but it counts in the overhead.
+        false => (room.free + DRIVER_BYTES / 2, DRIVER_BYTES),
+    };
+    let budget = settings.gpu_memory.map_or(free, |ceiling| ceiling.0.min(free));
+    let pages = room_positions(model, settings)?.div_ceil(PAGE);
+    let scratch = |batch| gpu::scratch_bytes(&shape, Capacity { context: unbounded.context, pages, batch });
+    let modest = (0..6).map(|halvings| BATCH >> halvings).find(|&batch| scratch(batch) <= budget / 8);
+    let batch = batch(model, settings, modest.unwrap_or(BATCH >> 5))?;
+    let page_bytes = gpu::page_bytes(&shape, settings.kv_type) as u64;
+    let kv_cache = pages as u64 * page_bytes;
+    let mut plan = Plan { device, budget, kv_cache, page_bytes, scratch: scratch(batch), overhead, batch, ..unbounded };
+
+    if plan.slot_bytes > 0 && (plan.slots.is_some() || plan.total() > budget) {
+        // CUDA and its compiler take about as much of the host's memory as of the GPU's.
+        let host_overhead = unbounded.overhead + if room.is_host_memory { 0 } else { DRIVER_BYTES };
+        let (fixed, spare_host) = (plan.total() - plan.experts, host.saturating_sub(host_overhead));
+        // A tier is asked for every expert, and may want evicted ones back from a copy of the slots in the host.
+        let has_tier = tier::needs_streaming(settings);
+        let for_slots = budget.saturating_sub(fixed).min(if has_tier { spare_host } else { u64::MAX });
+        let slots = settings.expert_cache_slots.map_or((for_slots / plan.slot_bytes) as usize, |slots| slots.0);
+        let slots = slots.clamp(shape.mixture.top_k, shape.mixture.experts);
+        let all = shape.mixture.experts as u64 * plan.slot_bytes;
+        let pinned = if room.is_host_memory || has_tier { 0 } else { all.min(spare_host) };
+        plan = Plan { slots: Some(slots), experts: slots as u64 * plan.slot_bytes, pinned, ..plan };
+    }
+    if let Some(spare) = budget.checked_sub(plan.total()) {
+        let slab = gpu::SLAB_PAGES as u64 * page_bytes;
+        return Ok(plan.with_kv_limit(kv_cache + spare / slab * slab, model, settings));
+    }
+    let needed = Size(plan.total().next_multiple_of(16 * MIB));
+    let ceilings = [("gpu-memory", settings.gpu_memory), ("memory", settings.memory)];
+    Err(Error::Invalid(match ceilings.into_iter().find(|&(_, size)| size == Some(Size(budget))) {
+        Some((name, _)) => format!("`{name}`: {} is too little; these settings need at least {needed}", Size(budget)),
+        None => format!("the GPU has {} to spare, but these settings need at least {needed}", Size(budget)),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::synth::Preset;
+
+    #[test]
+    fn experts_are_resident_if_they_fit_and_otherwise_fill_the_ceiling() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("small.gguf");
+        Preset::named("small").unwrap().write(&path, 1, &mut |_, _, _| {}).unwrap();
+        let model = Model::open(path).unwrap();
+        let plan = |ceiling: Option<u64>, is_host_memory| {
+            let settings = Settings {
+                gpu_memory: ceiling.map(Size),
+                prefill_chunk: Some(crate::settings::Count(64)),
+                ..Settings::default()
+            };
+            divide(&model, &settings, Device::Cuda, gpu::Room { free: 8 << 30, is_host_memory }, Some(8 << 30))
+        };
+        for is_host_memory in [false, true] {
+            let resident = plan(None, is_host_memory).unwrap();
+            assert_eq!((resident.slots, resident.pinned), (None, 0));
+            let ceiling = resident.total() - resident.experts / 2;
+            let streamed = plan(Some(ceiling), is_host_memory).unwrap();
+            assert!(streamed.total() <= ceiling && streamed.total() + streamed.slot_bytes > ceiling);
+            assert_eq!(streamed.pinned >= resident.experts, !is_host_memory);
+            assert_eq!(streamed.slots_lent_to(streamed.batch, streamed.most_pages), 0);
+            assert!(streamed.context >= 4096 && resident.context > streamed.context);
+            let refusal = plan(Some(resident.total() - resident.experts), is_host_memory).unwrap_err().to_string();
+            assert!(refusal.starts_with("`gpu-memory`: ") && refusal.contains("need at least"), "{refusal}");
+        }
+    }
+}

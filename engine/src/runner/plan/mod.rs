@@ -1,0 +1,28 @@
+//! How a runner divides its memory.
+
+mod cpu;
+mod gpu;
+mod sizes;
+
+use particle_kernels::Device;
+
+use crate::os::machine;
+use crate::{Model, Result, Settings};
+pub(crate) use cpu::shape;
+pub(crate) use gpu::choose_device;
+pub use gpu::keep_gpu_kernels;
+pub use sizes::Plan;
+
+impl Plan {
+    pub fn new(model: &Model, settings: &Settings) -> Result<Plan> {
+        Plan::on(choose_device(model, settings)?, model, settings, machine::available_memory())
+    }
+
+    /// The plan for `device`, in a machine whose host has `available` bytes free.
+    pub(crate) fn on(device: Device, model: &Model, settings: &Settings, available: Option<u64>) -> Result<Plan> {
+        match device {
+            Device::Cpu => Plan::within(model, settings, available),
+            _ => gpu::plan(device, model, settings, available),
+        }
+    }
+}

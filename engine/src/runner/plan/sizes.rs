@@ -1,0 +1,94 @@
+//! A memory plan, and what follows from it for a batch.
+
+use particle_kernels::{Capacity, Device, PAGE};
+use serde::Serialize;
+
+use crate::{Model, Settings};
+
+/// All sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Plan {
+    /// With a GPU, the sizes are of its memory, but for `pinned`.
+    #[serde(skip)]
+    pub device: Device,
+    /// The `memory` setting, or what the machine has free less a margin.
+    pub budget: u64,
+    pub common: u64,
+    /// What is set aside. It grows into the rest of the budget, and on the CPU into slots.
+    pub kv_cache: u64,
+    /// Working memory for batches.
+    pub scratch: u64,
+    /// The program, its threads, the metadata, the tokenizer and the logits.
+    pub overhead: u64,
+    /// The slots, or all experts if they are resident.
+    pub experts: u64,
+    /// Slots in each layer; `None` if the model is resident.
+    pub slots: Option<usize>,
+    /// One slot in every layer.
+    pub slot_bytes: u64,
+    /// Experts held in the host's memory, for a GPU that streams them into its own.
+    pub pinned: u64,
+    /// For greedy decoding's copy of the output head. It comes out of what `total` leaves of the budget, or is 0.
+    pub coarse_head: u64,
+    /// The longest that one sequence can get, and the most KV pages of all together.
+    pub context: usize,
+    pub most_pages: usize,
+    pub page_bytes: u64,
+    /// The most tokens that go through the layers together.
+    pub batch: usize,
+    pub(super) scratch_per_token: u64,
+    /// The slots that are never lent.
+    #[serde(skip)]
+    pub(super) fewest_slot_bytes: u64,
+}
+
+impl Plan {
+    pub fn total(&self) -> u64 {
+        self.common + self.kv_cache + self.scratch + self.overhead + self.experts
+    }
+
+    /// The part of the host's memory that other processes cannot have.
+    pub fn host_bytes(&self) -> u64 {
+        if self.device == Device::Cuda { self.overhead + self.pinned } else { self.total() + self.coarse_head }
+    }
+
+    /// The part of [`Plan::host_bytes`] that is the model's own pages, which processes that map the same files share.
+    pub fn shared_bytes(&self) -> u64 {
+        if self.device == Device::Cuda || self.slots.is_some() { 0 } else { self.common + self.experts }
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        Capacity { context: self.context, pages: (self.kv_cache / self.page_bytes) as usize, batch: self.batch }
+    }
+
+    /// The slots of each layer whose memory a batch of `tokens` needs, beside so many KV `pages`.
+    pub fn slots_lent_to(&self, tokens: usize, pages: usize) -> usize {
+        // A GPU's working memory is set aside for good.
+        if self.device != Device::Cpu || self.slots.is_none() {
+            return 0;
+        }
+        let needed =
+            self.fixed() + self.experts + pages as u64 * self.page_bytes + tokens as u64 * self.scratch_per_token;
+        needed.saturating_sub(self.budget).div_ceil(self.slot_bytes) as usize
+    }
+
+    /// The most tokens in a batch, beside so many KV `pages`.
+    pub(crate) fn batch_beside(&self, pages: usize) -> usize {
+        if self.device != Device::Cpu || self.slots.is_none() {
+            return self.batch;
+        }
+        let spare = self.budget - self.fixed() - self.fewest_slot_bytes - pages as u64 * self.page_bytes;
+        self.batch.min((spare / self.scratch_per_token) as usize)
+    }
+
+    pub(super) fn fixed(&self) -> u64 {
+        self.common + self.overhead
+    }
+
+    /// Lets the KV cache grow to `bytes`.
+    pub(super) fn with_kv_limit(self, bytes: u64, model: &Model, settings: &Settings) -> Plan {
+        let most_pages = (bytes / self.page_bytes) as usize;
+        let limit = settings.max_context.map_or(model.config.context, |context| context.0);
+        Plan { most_pages, context: limit.min(most_pages.saturating_mul(PAGE)), ..self }
+    }
+}

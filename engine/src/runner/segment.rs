@@ -1,0 +1,73 @@
+//! What a step is given, and how that is cut into batches.
+
+use std::ops::Range;
+
+use super::sequence::Sequence;
+
+/// Up to here, [`Segment::new`] takes tokens for a decode step with its guesses.
+const LONGEST_STEP: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// May use a GPU's tensor cores, which give other bits. A route policy leaves its picks alone.
+    Prefill,
+    Decode,
+}
+
+/// Tokens to append to a sequence.
+pub struct Segment<'a> {
+    pub sequence: &'a mut Sequence,
+    pub tokens: &'a [u32],
+    pub phase: Phase,
+    /// How many of the last tokens need logits.
+    pub logits: usize,
+    /// Whether only the largest logit need be right, so that the others may be anywhere below it.
+    pub greedy: bool,
+}
+
+/// The logits after one token.
+pub struct Output<'a> {
+    /// An index into the step's segments.
+    pub segment: usize,
+    pub position: usize,
+    pub logits: &'a [f32],
+}
+
+impl<'a> Segment<'a> {
+    /// It wants all logits of its last token, and is a prompt if it has more than 16.
+    pub fn new(sequence: &'a mut Sequence, tokens: &'a [u32]) -> Segment<'a> {
+        let phase = if tokens.len() > LONGEST_STEP { Phase::Prefill } else { Phase::Decode };
+        Segment { sequence, tokens, phase, logits: 1, greedy: false }
+    }
+
+    /// Some of its tokens, with their share of the wanted logits.
+    pub(super) fn piece(&mut self, tokens: Range<usize>) -> Segment<'_> {
+        let logits = self.logits.saturating_sub(self.tokens.len() - tokens.end).min(tokens.len());
+        Segment { sequence: self.sequence, tokens: &self.tokens[tokens], logits, ..*self }
+    }
+}
+
+/// For each batch of at most `limit` tokens, the tokens that it takes of each segment. With `by_phase`, no batch holds
+/// both phases, and decode steps go first.
+pub(super) fn batches(segments: &[Segment], limit: usize, by_phase: bool) -> Vec<Vec<(usize, Range<usize>)>> {
+    let mut order = Vec::from_iter(segments.iter().map(|segment| by_phase && segment.phase == Phase::Prefill).zip(0..));
+    order.sort_unstable();
+    let mut batches: Vec<Vec<_>> = Vec::new();
+    for alike in order.chunk_by(|a, b| a.0 == b.0) {
+        let mut room = 0;
+        for &(_, index) in alike {
+            let mut rest = 0..segments[index].tokens.len();
+            while !rest.is_empty() {
+                if room == 0 {
+                    batches.push(Vec::new());
+                    room = limit;
+                }
+                let taken = rest.start..rest.end.min(rest.start + room);
+                room -= taken.len();
+                rest.start = taken.end;
+                batches.last_mut().expect("one has been started").push((index, taken));
+            }
+        }
+    }
+    batches
+}

@@ -1,0 +1,114 @@
+//! One runner and one sequence: the easy way in.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::segment::Segment;
+use super::sequence::{Observer, Sequence};
+use super::steps::Runner;
+use crate::experts::source::Source;
+use crate::{Model, Result, Settings};
+
+/// The runner's methods, such as [`Runner::take_metrics`], are the session's too.
+pub struct Session {
+    pub(super) runner: Runner,
+    pub(super) sequence: Sequence,
+}
+
+impl Session {
+    /// Plans the memory, starts the back end and brings the common weights in.
+    pub fn new(model: Arc<Model>, settings: &Settings) -> Result<Session> {
+        Runner::new(model, settings).map(Session::from)
+    }
+
+    /// See [`Runner::with_source`].
+    pub fn with_source(
+        model: Arc<Model>,
+        settings: &Settings,
+        source: impl FnOnce(&Model) -> Result<Arc<dyn Source>>,
+    ) -> Result<Session> {
+        Runner::with_source(model, settings, source).map(Session::from)
+    }
+
+    /// Appends `tokens`, and returns the logits after the last.
+    ///
+    /// After an error the session is still usable, and [`Session::tokens`] lists the tokens that were completed.
+    pub fn feed(&mut self, tokens: &[u32]) -> Result<&[f32]> {
+        self.advance(tokens, 1, |_, _| Ok(()))?;
+        self.runner.head(0..1, false)
+    }
+
+    /// Like [`Session::feed`], but only the largest logits are right, and the others may be anywhere below them.
+    pub fn feed_greedy(&mut self, token: u32) -> Result<&[f32]> {
+        self.advance(&[token], 1, |_, _| Ok(()))?;
+        self.runner.head(0..1, true)
+    }
+
+    /// Appends `tokens` and computes no logits.
+    pub fn prepare(&mut self, tokens: &[u32]) -> Result<()> {
+        self.advance(tokens, 0, |_, _| Ok(()))
+    }
+
+    /// Appends `tokens`, and hands over the position and logits of each in turn.
+    pub fn feed_all(&mut self, tokens: &[u32], each: impl FnMut(usize, &[f32])) -> Result<()> {
+        self.feed_last(tokens, tokens.len(), each)
+    }
+
+    /// Like [`Session::feed_all`], for only the last `wanted` of `tokens`.
+    pub fn feed_last(&mut self, tokens: &[u32], wanted: usize, mut each: impl FnMut(usize, &[f32])) -> Result<()> {
+        self.advance(tokens, wanted, |runner, batch| {
+            runner.hand_over(batch, |output| each(output.position, output.logits))
+        })
+    }
+
+    /// Unlike a step, it keeps the batches that were completed before an error.
+    fn advance(
+        &mut self,
+        tokens: &[u32],
+        logits: usize,
+        mut after_batch: impl FnMut(&mut Runner, &[Segment]) -> Result<()>,
+    ) -> Result<()> {
+        let mut whole = Segment { logits, ..Segment::new(&mut self.sequence, tokens) };
+        let limit = self.runner.admit(std::slice::from_ref(&whole))?;
+        for start in (0..tokens.len()).step_by(limit) {
+            let mut batch = [whole.piece(start..tokens.len().min(start + limit))];
+            self.runner.run_batch(&mut batch)?;
+            after_batch(&mut self.runner, &batch)?;
+        }
+        Ok(())
+    }
+
+    /// The tokens in the KV cache.
+    pub fn tokens(&self) -> &[u32] {
+        self.sequence.tokens()
+    }
+
+    /// Keeps only the first `len` tokens.
+    pub fn rewind(&mut self, len: usize) {
+        self.sequence.rewind(len);
+    }
+
+    pub fn set_observer(&mut self, observer: Option<Box<dyn Observer>>) {
+        self.sequence.set_observer(observer);
+    }
+}
+
+impl From<Runner> for Session {
+    fn from(runner: Runner) -> Session {
+        Session { sequence: runner.sequence(), runner }
+    }
+}
+
+impl Deref for Session {
+    type Target = Runner;
+
+    fn deref(&self) -> &Runner {
+        &self.runner
+    }
+}
+
+impl DerefMut for Session {
+    fn deref_mut(&mut self) -> &mut Runner {
+        &mut self.runner
+    }
+}

@@ -1,0 +1,89 @@
+//! Gets a runner ready, so that no step waits for weights or for a compiler.
+
+use std::sync::Arc;
+
+use particle_kernels::{Device, registry};
+
+use super::lease::Lease;
+use super::load::load;
+use super::monitor::Monitor;
+use super::pages::Pages;
+use super::plan::shape;
+use super::segment::{Phase, Segment};
+use super::steps::Runner;
+use crate::experts::source::Source;
+use crate::experts::{ExpertRunner, Room, Store, tier};
+use crate::settings::{Count, Name};
+use crate::{Model, Result, Settings};
+
+impl Runner {
+    /// Plans the memory, starts the back end and brings the common weights in.
+    pub fn new(model: Arc<Model>, settings: &Settings) -> Result<Runner> {
+        let (model, source) = tier::attach(model, settings)?;
+        Runner::with_source(model, settings, |_| Ok(source))
+    }
+
+    /// Like [`Runner::new`], with another source of experts. `source` is called only if they are streamed.
+    pub fn with_source(
+        model: Arc<Model>,
+        settings: &Settings,
+        source: impl FnOnce(&Model) -> Result<Arc<dyn Source>>,
+    ) -> Result<Runner> {
+        let shape = shape(&model, settings)?;
+        let (plan, lease) = Lease::plan(&model, settings)?;
+        let mut backend = registry::open(plan.device, &shape, plan.capacity(), &settings.choice())?;
+        let stream = |slots| {
+            let room = Room { slots, pinned_bytes: plan.pinned as usize };
+            Store::new(model.clone(), source(&model)?, settings, shape.mixture, room, &mut *backend)
+        };
+        let store = plan.slots.map(stream).transpose()?;
+        let experts = model.weights.experts().filter(|_| store.is_none());
+        let resident: Vec<_> = model.weights.common().chain(experts).collect();
+        // CUDA reads the weights once, to copy them.
+        if plan.device != Device::Cuda {
+            load(&model, &resident, store.as_ref());
+        }
+        resident.into_iter().try_for_each(|weights| backend.keep(weights))?;
+
+        let choice = backend.choice();
+        let settings = Settings {
+            expert_cache_slots: plan.slots.map(Count),
+            prefill_chunk: Some(Count(plan.batch)),
+            threads: Some(Count(choice.threads)),
+            isa: choice.isa.map(Name::new),
+            ssd_cache_policy: tier::policy(settings),
+            ..settings.clone().with_kernels(Some(plan.device), choice)
+        };
+        let mut runner = Runner {
+            experts: ExpertRunner::new(model.clone(), None, settings.prefetch.0),
+            model,
+            settings,
+            plan,
+            backend,
+            pages: Pages::default(),
+            monitor: Monitor::new(),
+            embeddings: Vec::new(),
+            _lease: lease,
+        };
+        // The rehearsal has no store, so that nothing is read and the expert cache learns nothing.
+        runner.rehearse()?;
+        runner.experts.store = store;
+        Ok(runner)
+    }
+
+    /// Goes through the forward pass with a batch of each kind, while the back end only notes the kernels it needs.
+    fn rehearse(&mut self) -> Result<()> {
+        if !self.backend.rehearse(true)? {
+            return Ok(());
+        }
+        for (phase, tokens, logits) in [(Phase::Decode, 1, 1), (Phase::Decode, 2, 2), (Phase::Prefill, 2, 1)] {
+            let tokens = vec![0; tokens.min(self.plan.context)];
+            self.step(&mut [Segment { phase, logits, ..Segment::new(&mut self.sequence(), &tokens) }], |_| ())?;
+        }
+        // In a prompt, the page faults of this buffer would keep the GPU waiting.
+        self.embeddings.resize(self.plan.batch * self.model.config.shape.hidden, 0.0);
+        self.backend.rehearse(false)?;
+        self.take_metrics();
+        Ok(())
+    }
+}

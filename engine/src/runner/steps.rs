@@ -1,0 +1,200 @@
+//! Weights, a device and the expert store, and the steps that take any number of sequences through them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use particle_kernels::{Backend, Batch, Capacity, Device, PAGE};
+
+use super::forward::forward;
+use super::lease::Lease;
+use super::monitor::Monitor;
+use super::pages::Pages;
+use super::pass::Pass;
+use super::plan::Plan;
+use super::segment::{Output, Phase, Segment, batches};
+use super::sequence::Sequence;
+use crate::experts::{ExpertRunner, Row};
+use crate::metrics::Operation;
+use crate::{Error, Model, Result, Settings};
+
+pub struct Runner {
+    pub(super) model: Arc<Model>,
+    pub(super) settings: Settings,
+    pub(super) plan: Plan,
+    pub(super) backend: Box<dyn Backend>,
+    pub(super) experts: ExpertRunner,
+    pub(super) pages: Pages,
+    pub(super) monitor: Monitor,
+    pub(super) embeddings: Vec<f32>,
+    pub(super) _lease: Lease,
+}
+
+impl Runner {
+    /// An empty one.
+    pub fn sequence(&self) -> Sequence {
+        Sequence::new(&self.pages)
+    }
+
+    /// Appends each segment's tokens to its sequence, and hands `each` the logits that are wanted, a sequence's in order.
+    ///
+    /// They have the bits that the sequence would get alone, unless a route policy lets the shared cache change its
+    /// picks. After an error, every sequence is as it was.
+    pub fn step(&mut self, segments: &mut [Segment], mut each: impl FnMut(Output)) -> Result<()> {
+        let limit = self.admit(segments)?;
+        let lengths = Vec::from_iter(segments.iter().map(|segment| segment.sequence.tokens.len()));
+        let mut batches = batches(segments, limit, self.plan.device != Device::Cpu).into_iter();
+        let outcome = batches.try_for_each(|batch| {
+            let mut rest = segments.iter_mut().enumerate();
+            let piece =
+                |(index, tokens): &(usize, Range<usize>)| Some(rest.find(|it| it.0 == *index)?.1.piece(tokens.clone()));
+            let mut pieces = Vec::from_iter(batch.iter().filter_map(piece));
+            self.run_batch(&mut pieces)?;
+            self.hand_over(&pieces, |output| each(Output { segment: batch[output.segment].0, ..output }))
+        });
+        if outcome.is_err() {
+            segments.iter_mut().zip(lengths).for_each(|(segment, len)| _ = segment.sequence.rewind(len));
+        }
+        outcome
+    }
+
+    /// Fails unless `segments` could run now. Returns the most tokens that a batch of them may have.
+    pub(super) fn admit(&mut self, segments: &[Segment]) -> Result<usize> {
+        let vocabulary = self.model.config.shape.vocabulary;
+        for Segment { sequence, tokens, .. } in segments {
+            let total = sequence.tokens.len() + tokens.len();
+            let problem = match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+                _ if !sequence.is_in(&self.pages) => "a sequence belongs to another runner".into(),
+                Some(token) => format!("token ID {token} is outside the model's vocabulary of {vocabulary}"),
+                None if tokens.is_empty() => "there are no tokens to feed".into(),
+                None if total > self.plan.context => {
+                    format!("{total} tokens do not fit the context of {}; {}", self.plan.context, self.context_advice())
+                }
+                None => continue,
+            };
+            return Err(Error::Invalid(problem));
+        }
+        let pages = self.pages_with(segments);
+        if pages > self.plan.most_pages {
+            let [needed, most] = [pages, self.plan.most_pages].map(|pages| pages * PAGE);
+            let problem = format!("the sequences need {needed} positions of KV cache, and the memory holds {most}");
+            return Err(Error::Invalid(format!("{problem}; drop or rewind some, or plan for more")));
+        }
+        Ok(self.plan.batch_beside(pages))
+    }
+
+    pub(crate) fn context_advice(&self) -> &'static str {
+        if self.plan.context < self.model.config.context {
+            "raise --max-context"
+        } else {
+            "that is the model's own limit"
+        }
+    }
+
+    /// The most pages in use once `segments` have run.
+    fn pages_with(&mut self, segments: &[Segment]) -> usize {
+        self.pages.in_use() + segments.iter().map(|it| it.sequence.pages_needed(it.tokens.len())).sum::<usize>()
+    }
+
+    /// Takes admitted segments through the layers together, and leaves their wanted rows ready for [`Runner::head`].
+    pub(super) fn run_batch(&mut self, segments: &mut [Segment]) -> Result<()> {
+        let outcome = self.try_batch(segments);
+        if outcome.is_err() {
+            // The first error is the one to report; what matters here is that nothing is left running.
+            let _ = self.backend.finish();
+            self.experts.drain(&mut self.monitor.recorder);
+        }
+        for Segment { sequence, tokens, .. } in segments {
+            if outcome.is_ok() {
+                sequence.tokens.extend(*tokens);
+                self.monitor.recorder.metrics.tokens += tokens.len() as u64;
+            } else {
+                sequence.rewind(sequence.tokens.len());
+            }
+        }
+        outcome
+    }
+
+    fn try_batch(&mut self, segments: &mut [Segment]) -> Result<()> {
+        // Checked before as well as after, because touching a truncated mapping is a bus error.
+        self.model.check_unchanged()?;
+        self.monitor.recorder.start_lap();
+        let rows = Vec::from_iter(segments.iter().flat_map(rows));
+        let tokens = Vec::from_iter(rows.iter().map(|row| row.token));
+        let pages = self.pages_with(segments);
+        let lent = self.plan.slots_lent_to(rows.len(), pages);
+        if self.experts.would_lend(lent) {
+            self.backend.finish()?;
+            self.backend.shrink();
+            self.embeddings = Vec::new();
+        }
+        self.experts.begin(rows, lent, &mut self.monitor.recorder);
+        let batch = self.make_room(segments)?;
+        self.model.embed(&tokens, &mut self.embeddings)?;
+
+        let mut pass = Pass {
+            backend: &mut *self.backend,
+            experts: &mut self.experts,
+            monitor: &mut self.monitor,
+            batch,
+            observers: segments.iter_mut().map(|segment| segment.sequence.observer.as_mut()).collect(),
+            is_eager: !self.settings.deferred_decode,
+            layer: 0,
+        };
+        forward(&mut pass, &self.model.weights, &self.embeddings)?;
+        if pass.batch.tokens() > 0 {
+            self.experts.refill(&mut *self.backend, &mut self.monitor.recorder)?;
+        }
+        self.model.check_unchanged()
+    }
+
+    /// Gives each segment its pages.
+    fn make_room(&mut self, segments: &mut [Segment]) -> Result<Batch> {
+        let mut batch =
+            Batch { segments: Vec::new(), is_prefill: segments.iter().all(|it| it.phase == Phase::Prefill) };
+        for Segment { sequence, tokens, logits, .. } in segments {
+            let pages = sequence.make_room(tokens.len(), &mut self.pages, &mut *self.backend)?;
+            let position = sequence.tokens.len();
+            batch.segments.push(particle_kernels::Segment { position, tokens: tokens.len(), wanted: *logits, pages });
+        }
+        self.pages.close_idle(&mut *self.backend);
+        Ok(batch)
+    }
+
+    /// Computes the logits that the segments of the last batch want.
+    pub(super) fn hand_over(&mut self, segments: &[Segment], mut each: impl FnMut(Output)) -> Result<()> {
+        let wanted = segments.iter().enumerate().flat_map(|(index, segment)| {
+            let end = segment.sequence.tokens.len();
+            (end - segment.logits..end).map(move |position| (index, position))
+        });
+        let wanted = Vec::from_iter(wanted);
+        let greedy = matches!(wanted[..], [(only, _)] if segments[only].greedy);
+        for (first, places) in (0..).step_by(Capacity::LOGIT_ROWS).zip(wanted.chunks(Capacity::LOGIT_ROWS)) {
+            let rows = self.head(first..first + places.len(), greedy)?;
+            for (&(segment, position), logits) in places.iter().zip(rows.chunks(rows.len() / places.len())) {
+                each(Output { segment, position, logits });
+            }
+        }
+        Ok(())
+    }
+
+    /// The logits of some of the last batch's wanted rows.
+    pub(super) fn head(&mut self, rows: Range<usize>, greedy: bool) -> Result<&[f32]> {
+        let recorder = &mut self.monitor.recorder;
+        recorder.start_lap();
+        let logits = self.backend.logits(&self.model.weights.head, rows, greedy && self.plan.coarse_head > 0)?;
+        recorder.metrics.pruned_steps += u64::from(logits.is_pruned);
+        recorder.lap(self.model.weights.layers.len(), Operation::Head);
+        self.model.check_unchanged()?;
+        Ok(logits.values)
+    }
+}
+
+fn rows<'a>(segment: &'a Segment) -> impl Iterator<Item = Row> + 'a {
+    let first_wanted = segment.tokens.len() - segment.logits;
+    let is_decode = segment.phase == Phase::Decode;
+    segment.tokens.iter().enumerate().map(move |(index, &token)| Row {
+        token,
+        is_decode,
+        is_wanted: index >= first_wanted,
+    })
+}

@@ -1,0 +1,7 @@
+//! From text to tokens, and from logits to text.
+
+pub mod chat;
+pub mod generate;
+mod template;
+pub mod tokenizer;
+pub mod workload;

@@ -1,0 +1,131 @@
+//! A driver that needs no GPU. It compiles the Metal side with clang against stand_in/metal_stdlib and runs it on an
+//! x86-64 CPU, or it only compiles the CUDA side.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use libloading::Library;
+
+use crate::gpu::cuda::compiler;
+use crate::gpu::driver::{Address, Driver, Launch, Room, Traits};
+use crate::parallel::in_parallel;
+use crate::{Device, Error, Matrix, Memory, Result};
+
+const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/stand_in");
+
+type Dispatch = unsafe extern "C" fn(*const [u64; 16], *const [u32; 3]);
+
+/// By their sources. Kernels keep their state in statics, so this lock is also held while one runs.
+static LIBRARIES: Mutex<BTreeMap<String, Library>> = Mutex::new(BTreeMap::new());
+
+static STANDS_IN: AtomicBool = AtomicBool::new(false);
+
+/// From now on, the `metal` back end of this process is emulated. Returns whether this machine can do that.
+pub fn stand_in_for_metal() -> bool {
+    let can = cfg!(target_arch = "x86_64") && Command::new("clang++").arg("--version").output().is_ok();
+    STANDS_IN.store(can, Ordering::Relaxed);
+    can
+}
+
+pub(super) fn stands_in() -> bool {
+    STANDS_IN.load(Ordering::Relaxed)
+}
+
+fn compile(source: &str) -> Result<Library> {
+    let failed = |cause: std::io::Error| Error(format!("clang++: {cause}"));
+    let folder = tempfile::tempdir().map_err(failed)?;
+    let (input, output) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
+    // C++ lets only a static variable have an address space.
+    let source = source.replace("threadgroup type name[", "alignas(16) static threadgroup type name[");
+    std::fs::write(&input, source + "#include <fibers.cpp>\n").map_err(failed)?;
+    let clang = Command::new("clang++")
+        .args("-std=c++14 -shared -fPIC -nostdlib -nostdinc -fno-exceptions -mf16c -Wall -Werror".split(' '))
+        .args("-Wdouble-promotion -Wno-unknown-attributes -Wno-unused-function -Wno-unused-variable".split(' '))
+        // Misaligned loads and indices past an array would go unnoticed on a CPU.
+        .args(["-fsanitize=alignment,array-bounds,shift", "-fsanitize-trap=all", "-I", STAND_IN, "-lm", "-o"])
+        .args([&output, &input])
+        .output()
+        .map_err(failed)?;
+    if !clang.status.success() {
+        return Err(Error(String::from_utf8_lossy(&clang.stderr).into()));
+    }
+    // SAFETY: the library runs no code as it is loaded.
+    unsafe { Library::new(&output) }.map_err(|cause| Error(format!("{cause:?}")))
+}
+
+#[derive(Default)]
+pub(super) struct Emulator {
+    /// The compute capability to compile for, such as 90. `None` stands for Metal.
+    architecture: Option<i32>,
+    kernels: Vec<Dispatch>,
+    memories: Vec<Arc<Memory>>,
+    /// Launches run only when the host waits, which is the latest that a GPU could run them.
+    queued: Vec<Launch>,
+}
+
+impl Emulator {
+    pub fn boxed(architecture: Option<i32>) -> Box<dyn Driver> {
+        Box::new(Emulator { architecture, ..Emulator::default() })
+    }
+}
+
+impl Driver for Emulator {
+    fn traits(&self) -> Traits {
+        let metal =
+            Traits { device: Device::Metal, units: 8, shared_bytes: 32 << 10, ring_bytes: 0, tensor_cores: false };
+        self.architecture.map_or(metal, |architecture| compiler::traits(architecture, 8))
+    }
+
+    fn room(&self) -> Result<Room> {
+        Ok(Room { free: 8 << 30, is_host_memory: true })
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Address> {
+        let memory = Memory::zeroed(bytes)?;
+        // SAFETY: nothing else has the memory yet. The bytes are NaNs, which show if they are read before a write.
+        unsafe { memory.bytes_mut(0..bytes) }.fill(0xff);
+        self.share(&memory)
+    }
+
+    fn share(&mut self, memory: &Arc<Memory>) -> Result<Address> {
+        self.memories.push(memory.clone());
+        Ok(memory.raw().as_mut_ptr().expose_provenance() as Address)
+    }
+
+    fn place(&mut self, weights: &[Matrix]) -> Result<Vec<Address>> {
+        weights.iter().map(|matrix| Ok(self.share(&matrix.memory)? + matrix.offset as Address)).collect()
+    }
+
+    fn slots(&mut self, memory: &Arc<Memory>) -> Result<Address> {
+        self.share(memory)
+    }
+
+    fn load(&mut self, sources: &[String]) -> Result<()> {
+        if let Some(architecture) = self.architecture {
+            return in_parallel(sources, |source| compiler::compile(source, architecture)).map(drop);
+        }
+        let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
+        let new: Vec<_> = sources.iter().filter(|&source| !libraries.contains_key(source)).cloned().collect();
+        libraries.extend(in_parallel(&new, |source| compile(source).map(|library| (source.clone(), library)))?);
+        // SAFETY: fibers.cpp defines the function with this type, and no library is ever unloaded.
+        let dispatch = |source| *unsafe { libraries[source].get::<Dispatch>(b"dispatch") }.expect("it is defined");
+        self.kernels.extend(sources.iter().map(dispatch));
+        Ok(())
+    }
+
+    fn submit(&mut self, launches: &[Launch], _: bool) -> Result<()> {
+        self.queued.extend(launches.iter().filter(|_| self.architecture.is_none()).cloned());
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<f64> {
+        let _turn = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
+        for launch in self.queued.drain(..) {
+            // SAFETY: the arguments point into `memories`, and no other kernel is running.
+            unsafe { self.kernels[launch.kernel](&launch.arguments, &launch.grid) };
+        }
+        Ok(0.0)
+    }
+}

@@ -1,0 +1,167 @@
+//! What the scheduler keeps between operations.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::buffers::Buffers;
+use super::driver::{Address, Driver, Traits};
+use super::kernel::preamble;
+use super::pages::Pages;
+use super::queue::Queue;
+use super::step::Step;
+use super::variants::Chosen;
+use super::weights::Weights;
+use crate::choice::FormatsSeen;
+use crate::routing::Routes;
+use crate::{Batch, Capacity, Choice, Ffn, Matrix, Result, Rope, Router, Shape};
+
+/// The values are those of the `FORM_` macros in inputs.h.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    F32,
+    Q8,
+    F16,
+}
+
+/// Rows of floats, which go through an RMS norm first unless `norm` is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Input {
+    pub address: Address,
+    pub norm: Address,
+    pub tokens: usize,
+}
+
+/// What has run so far.
+#[derive(Default)]
+pub struct Ran {
+    pub formats: FormatsSeen,
+    /// By setting.
+    pub prompts: BTreeMap<&'static str, TensorUse>,
+    pub ignored_a_split: bool,
+}
+
+/// Whether prompts have gone with tensor cores, and without.
+#[derive(Clone, Copy, Default)]
+pub struct TensorUse {
+    pub with: bool,
+    pub without: bool,
+}
+
+impl Ran {
+    pub fn prompt(&mut self, setting: &'static str, with_tensor_cores: bool) {
+        let used = self.prompts.entry(setting).or_default();
+        used.with |= with_tensor_cores;
+        used.without |= !with_tensor_cores;
+    }
+}
+
+/// How much of a router's result the host has.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub enum Fetched {
+    #[default]
+    Nothing,
+    Picks,
+    Scores,
+}
+
+/// The state of the last router.
+#[derive(Default)]
+pub struct Routing {
+    pub router: Option<Router>,
+    pub bias: Address,
+    pub routes: Routes,
+    pub fetched: Fetched,
+    /// Whether the picks may differ from what a kernel would work out from the logits.
+    pub is_overruled: bool,
+}
+
+/// A layer whose experts are resident and alike.
+#[derive(Clone)]
+pub struct Table {
+    pub address: Address,
+    /// Its first expert.
+    pub like: Ffn,
+    /// Whether the shared expert has the same formats and shape, and so runs with the others.
+    pub has_shared: bool,
+}
+
+pub struct Gpu {
+    pub shape: Shape,
+    pub capacity: Capacity,
+    pub traits: Traits,
+    pub chosen: Chosen,
+    pub queue: Queue,
+    pub weights: Weights,
+    pub buffers: Buffers,
+    pub pages: Pages,
+    /// Each of the model's RoPEs, and each layer's index among them.
+    pub ropes: Vec<Rope>,
+    pub rope_indices: Vec<usize>,
+    pub batch: Batch,
+    pub step: Step,
+    /// That of `Qkv` and `Attended`.
+    pub layer: usize,
+    /// The batch's first row.
+    pub residual: Address,
+    /// The weights of the last norm. It is applied by whatever reads its result, so decoding needs no kernel for it.
+    pub norm: Address,
+    /// What `buffers.normed` holds.
+    pub converted: Option<(Input, Form)>,
+    pub routing: Routing,
+    /// By the address of their first expert.
+    pub tables: HashMap<Address, Option<Table>>,
+    /// The layer whose picked experts have been through gate and up in the fused kernel.
+    pub awaiting_down: Option<Table>,
+    pub ran: Ran,
+    pub is_streaming: bool,
+    /// What was last read.
+    pub values: Vec<f32>,
+}
+
+impl Gpu {
+    pub fn new(mut driver: Box<dyn Driver>, shape: &Shape, capacity: Capacity, choice: &Choice) -> Result<Gpu> {
+        let traits = driver.traits();
+        let chosen = Chosen::new(traits, shape, choice)?;
+        let mut pages = Pages::new(shape, choice.kv_type);
+        pages.add(&mut *driver, capacity.pages)?;
+        let buffers = Buffers::new(shape, capacity, driver.allocate(Buffers::new(shape, capacity, 0).bytes as usize)?);
+        let logit_bytes = 4 * Capacity::LOGIT_ROWS * shape.vocabulary;
+        Ok(Gpu {
+            queue: Queue::new(driver, preamble(traits.device, shape, choice.kv_type), logit_bytes)?,
+            shape: shape.clone(),
+            capacity,
+            traits,
+            chosen,
+            weights: Weights::default(),
+            pages,
+            ropes: shape.ropes().into_iter().cloned().collect(),
+            rope_indices: shape.rope_indices(),
+            batch: Batch::default(),
+            step: Step::new(buffers.step, Step::usual_words(shape, capacity)),
+            layer: 0,
+            residual: buffers.residual,
+            buffers,
+            norm: 0,
+            converted: None,
+            routing: Routing::default(),
+            tables: HashMap::new(),
+            awaiting_down: None,
+            ran: Ran::default(),
+            is_streaming: false,
+            values: Vec::new(),
+        })
+    }
+
+    /// A rehearsal may name experts that will be streamed.
+    pub fn address(&self, matrix: &Matrix) -> Result<Address> {
+        self.weights.address(matrix).or_else(|cause| if self.queue.rehearsing { Ok(16) } else { Err(cause) })
+    }
+
+    pub fn normed(&self) -> Input {
+        Input { address: self.residual, norm: self.norm, tokens: self.batch.tokens() }
+    }
+
+    /// Whether the batch is one token of one sequence, which has kernels of its own and is replayed.
+    pub fn is_one_step(&self) -> bool {
+        self.batch.tokens() == 1 && !self.batch.is_prefill
+    }
+}

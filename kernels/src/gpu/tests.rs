@@ -1,0 +1,137 @@
+//! Seeded properties of the GPU kernels: on every GPU that is present, and on the emulator, which `.ci/gpu` runs.
+
+use std::io::{Write, stderr};
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::driver::Driver;
+use super::emulator::Emulator;
+use super::state::Gpu;
+use super::{connect, is_present};
+use crate::validate::sample::{Outputs, Sample, capacity};
+use crate::validate::{self, Check};
+use crate::{Activations, AttentionShape, Choice, Device, Format, Gating, KvType, Mixture, Rope, RopeStyle, Shape};
+
+type Connect<'a> = &'a dyn Fn() -> Box<dyn Driver>;
+
+#[derive(Clone, Debug)]
+struct Case {
+    shape: Shape,
+    format: Format,
+    choice: Choice,
+    batches: Vec<usize>,
+    seed: u64,
+}
+
+impl Case {
+    fn plain(format: Format, choice: Choice) -> Case {
+        Case { shape: Sample::shape(), format, choice, batches: vec![17, 1], seed: 1 }
+    }
+
+    fn sample(&self) -> Sample {
+        Sample::shaped(self.shape.clone(), self.format, self.seed).unwrap()
+    }
+
+    fn run(&self, driver: Box<dyn Driver>) -> Outputs {
+        let mut gpu = Gpu::new(driver, &self.shape, capacity(&self.batches), &self.choice).unwrap();
+        self.sample().run(&mut gpu, &self.batches).unwrap_or_else(|cause| panic!("{cause}\n{self:?}"))
+    }
+
+    fn assert_close(&self, connect: Connect) -> Outputs {
+        let outputs = self.run(connect());
+        let check = Check { choice: self.choice.clone(), ..validate::defaults(Device::Cpu, self.format) };
+        let outcome = check.judge(&self.sample(), &self.batches, &outputs).unwrap();
+        assert!(outcome.passed, "{} in {}\n{self:?}", outcome.error, outcome.operation);
+        outputs
+    }
+}
+
+/// Shapes that end inside a tile, a warp's share of a row, and a run of positions.
+fn cases(longest_prompt: usize) -> impl Strategy<Value = Case> {
+    let attention = (select(&[32usize, 64, 96, 128][..]), 1..=2usize, 1..=5usize, any::<[bool; 2]>());
+    let mixture = (2..70usize, 1..=8usize, any::<[bool; 2]>());
+    let arithmetic = (select(Format::ALL), select(Activations::ALL), select(KvType::ALL));
+    let sizes = ([1..=5usize, 1..=3, 1..=3], 1..300usize, 1..=longest_prompt, 2..=16usize);
+    (attention, mixture, arithmetic, sizes, any::<u64>()).prop_map(|(attention, mixture, arithmetic, sizes, seed)| {
+        let (head_size, kv_heads, group, [halves, partial]) = attention;
+        let (experts, top_k, [sigmoid, normalize]) = mixture;
+        let ((format, activations, kv_type), (widths, vocabulary, prompt, few)) = (arithmetic, sizes);
+        let [hidden, width, shared_width] = widths.map(|blocks| blocks * format.block_len().max(96));
+        let fits = |heads: &usize| (heads * head_size).is_multiple_of(format.block_len());
+        let heads = (group..).map(|group| group * kv_heads).find(fits).unwrap();
+        let gating = if sigmoid { Gating::Sigmoid } else { Gating::Softmax };
+        let mixture = Mixture { experts, top_k: top_k.min(experts), width, gating, normalize, scale: 1.5 };
+        let style = if halves { RopeStyle::Halves } else { RopeStyle::Neighbours };
+        let rope = Rope::new(style, 1e4, head_size >> usize::from(partial));
+        // A sharper softmax would magnify the rounding of 8-bit activations past the tolerance.
+        let mut shape = Shape { hidden, vocabulary, shared_width, mixture, ..Sample::shape() };
+        shape.attention[1] = AttentionShape { heads, kv_heads, head_size, rope, scale: 0.03 };
+        let choice = Choice { activations, kv_type, ..Choice::fastest(2) };
+        Case { shape, format, choice, batches: vec![prompt, 1, few, 1], seed }
+    })
+}
+
+fn fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(connect: Connect, count: u32, longest_prompt: usize) {
+    let config = Config { cases: count, rng_seed: RngSeed::Fixed(1), max_shrink_iters: 0, ..Config::default() };
+    let property = |case: Case| {
+        let unfused =
+            Case { choice: Choice { grouping: Some(Choice::UNGROUPED), ..case.choice.clone() }, ..case.clone() };
+        prop_assert!(case.assert_close(connect) == unfused.run(connect()));
+        Ok(())
+    };
+    TestRunner::new(Config { failure_persistence: None, ..config }).run(&cases(longest_prompt), property).unwrap();
+}
+
+/// Every format with the default kernels, and every other kernel once.
+fn every_kernel() -> impl Iterator<Item = Case> {
+    let floats = Choice { activations: Activations::F32, kv_type: KvType::F32, ..Choice::fastest(2) };
+    let eight_bits =
+        [Choice::fastest(2), Choice::reference(2)].map(|choice| Choice { kv_type: KvType::Q8_0, ..choice });
+    let others =
+        [Choice::reference(2), floats].into_iter().chain(eight_bits).map(|choice| Case::plain(Format::Q4_K, choice));
+    Format::ALL.iter().map(|&format| Case::plain(format, Choice::fastest(2))).chain(others)
+}
+
+#[test]
+fn every_gpu_that_is_present_agrees_with_the_cpu() {
+    for device in [Device::Cuda, Device::Metal] {
+        if !is_present(device) {
+            // Written past the test runner, which hides the output of a test that passes.
+            writeln!(stderr().lock(), "skipped on {device}: there is no such GPU").unwrap();
+            continue;
+        }
+        let connect = || connect(device).unwrap();
+        fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 24, 300);
+    }
+}
+
+#[test]
+#[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
+fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
+    let connect = || Emulator::boxed(None);
+    every_kernel().for_each(|case| drop(case.assert_close(&connect)));
+    fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 3, 140);
+}
+
+#[test]
+#[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
+fn a_pointer_without_its_address_space_does_not_compile_for_metal() {
+    let preamble = super::kernel::preamble(Device::Metal, &Sample::shape(), KvType::F16);
+    let source =
+        super::kernel::Kernel::new(super::kernel::Program::Combine, 128).with(&[("BRANCHES", 2)]).text(&preamble);
+    let load = |source: String| Emulator::boxed(None).load(&[source]);
+    let refusal = load(source.replace("DEVICE float* residual =", "float* residual =")).unwrap_err();
+    assert!(refusal.0.contains("cannot initialize a variable of type 'float *'"), "{refusal}");
+    load(source).unwrap();
+}
+
+#[test]
+#[ignore = "needs NVRTC; .ci/gpu runs it"]
+fn the_cuda_side_compiles() {
+    every_kernel().for_each(|case| drop(case.run(Emulator::boxed(Some(90)))));
+    for architecture in [75, 80] {
+        Case::plain(Format::Q6_K, Choice::fastest(2)).run(Emulator::boxed(Some(architecture)));
+    }
+}

@@ -1,0 +1,138 @@
+//! Page-aligned memory: all of this crate's system calls.
+
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
+
+use crate::{Error, Result};
+
+/// Zeroed pages that cost nothing until they are touched.
+fn reserve(bytes: usize) -> Result<MmapMut> {
+    let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+    map.map_err(|cause| Error(format!("cannot reserve {bytes} bytes of memory: {cause}")))
+}
+
+/// Huge pages take fewer faults, and make uncached reads cheap to pin. They are a hint: everything works without them.
+fn reserve_huge(bytes: usize) -> Result<MmapMut> {
+    let map = reserve(bytes)?;
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Ok(map)
+}
+
+/// Host memory that holds weights: a mapped file, or slots that reads fill.
+#[derive(Debug)]
+pub struct Memory {
+    map: MmapRaw,
+    writable: bool,
+    is_file: bool,
+}
+
+impl Memory {
+    pub fn zeroed(bytes: usize) -> Result<Arc<Memory>> {
+        Ok(Arc::new(Memory { map: reserve_huge(bytes)?.into(), writable: true, is_file: false }))
+    }
+
+    pub fn copy_of(bytes: &[u8]) -> Result<Arc<Memory>> {
+        let mut map = reserve(bytes.len())?;
+        map.copy_from_slice(bytes);
+        Ok(Arc::new(Memory { map: map.into(), writable: false, is_file: false }))
+    }
+
+    /// Maps a whole file. Its owner must notice when the file changes, and discard results computed since.
+    pub fn map(file: &File) -> io::Result<Arc<Memory>> {
+        Ok(Arc::new(Memory { map: MmapOptions::new().map_raw_read_only(file)?, writable: false, is_file: true }))
+    }
+
+    /// Has the system provide the pages of writable memory now. It is a hint: otherwise the first write does.
+    pub fn commit(&self) {
+        #[cfg(target_os = "linux")]
+        let _ = self.map.advise(memmap2::Advice::PopulateWrite);
+    }
+
+    /// For advice to the system, and for devices that share the pages.
+    pub fn raw(&self) -> &MmapRaw {
+        &self.map
+    }
+
+    /// A hint that puts the reads of a range in flight.
+    pub fn read_ahead(&self, range: Range<usize>) {
+        let _ = self.map.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+    }
+
+    fn start_of(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.map.len());
+        self.map.as_mut_ptr().wrapping_add(range.start)
+    }
+
+    pub fn bytes(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the range is inside the mapping, and callers of `bytes_mut` keep off ranges that are being read.
+        unsafe { std::slice::from_raw_parts(self.start_of(&range), range.len()) }
+    }
+
+    /// # Safety
+    /// Nothing else may read or write `range` while the result is alive.
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn bytes_mut(&self, range: Range<usize>) -> &mut [u8] {
+        assert!(self.writable);
+        // SAFETY: the range is inside a writable mapping, and the caller has it to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
+    }
+
+    /// Takes a file's pages out of the process's footprint, until they are next read. Other memory is left alone.
+    pub fn unload(&self, range: Range<usize>) {
+        if self.is_file {
+            // SAFETY: the mapping is read-only, so its pages come back from the file as they were.
+            let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) };
+        }
+    }
+
+    /// Gives the pages of `range` back to the system. Their contents become unspecified.
+    ///
+    /// # Safety
+    /// As for [`Memory::bytes_mut`], over whole pages.
+    pub unsafe fn release(&self, range: Range<usize>) {
+        // SAFETY: the caller has the pages to itself. If the advice fails, they merely stay.
+        let _ = unsafe { self.map.unchecked_advise_range(RELEASE, range.start, range.len()) };
+    }
+}
+
+const RELEASE: UncheckedAdvice =
+    if cfg!(target_os = "linux") { UncheckedAdvice::DontNeed } else { UncheckedAdvice::Free };
+
+/// Working floats. Only the part that has been used takes memory.
+pub(crate) struct Floats(MmapMut);
+
+impl Floats {
+    pub fn new(len: usize) -> Result<Floats> {
+        reserve(len.max(1).saturating_mul(4)).map(Floats)
+    }
+
+    /// For many floats that will all be used.
+    pub fn huge(len: usize) -> Result<Floats> {
+        reserve_huge(len.max(1).saturating_mul(4)).map(Floats)
+    }
+
+    /// Gives the pages back to the system. The values become unspecified.
+    pub fn release(&mut self) {
+        // SAFETY: `&mut self` shows that nothing borrows the pages. If the advice fails, they merely stay.
+        let _ = unsafe { self.0.unchecked_advise(RELEASE) };
+    }
+}
+
+impl Deref for Floats {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl DerefMut for Floats {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
