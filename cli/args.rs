@@ -47,7 +47,8 @@ impl clap::Args for SettingsArgs {
     fn augment_args(command: clap::Command) -> clap::Command {
         let defaults = Settings::default().pairs();
         let flags = SETTINGS.iter().map(|setting| {
-            let (choices, default) = ((setting.choices)(), defaults.iter().find(|(name, _)| name == setting.name));
+            let choices = (setting.choices)();
+            let default = defaults.iter().find(|(name, _)| name == setting.name);
             let default = default.map(|(_, value)| format!(" [default: {value}]")).unwrap_or_default();
             let flag = (Arg::new(setting.name).long(setting.name).action(ArgAction::Set).overrides_with(setting.name))
                 .value_name(if choices.is_empty() { "VALUE".into() } else { choices.join("|") })

@@ -113,7 +113,8 @@ impl RunArgs {
     pub fn start(self, mut draft: Draft) -> Result<ExitCode> {
         self.amend(&mut draft)?;
         let mut plan = draft.plan()?;
-        let (mut name, total) = (plan.name.clone(), plan.comparisons.len());
+        let mut name = plan.name.clone();
+        let total = plan.comparisons.len();
         if let Some(shard) = self.shard {
             plan.keep(shard);
             name += &format!("-shard-{}-of-{}", shard.number, shard.count);

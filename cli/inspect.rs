@@ -21,7 +21,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (settings, model) = (args.settings.settings()?, args.model.open()?);
+    let settings = args.settings.settings()?;
+    let model = args.model.open()?;
     if args.tensors {
         let rows = model.gguf.tensors.iter().map(|tensor| {
             [tensor.name.clone(), tensor.format.to_string(), format!("{:?}", tensor.shape), tensor.size().to_string()]
@@ -43,7 +44,9 @@ pub fn describe(model: &Model, settings: &particle_engine::Settings) -> Result<(
 }
 
 fn model_rows(model: &Model) -> Vec<(&'static str, String)> {
-    let (config, shape, mixture) = (&model.config, &model.config.shape, model.config.shape.mixture);
+    let config = &model.config;
+    let shape = &model.config.shape;
+    let mixture = model.config.shape.mixture;
     let mut census = BTreeMap::<_, usize>::new();
     model.gguf.tensors.iter().for_each(|tensor| *census.entry(tensor.format.to_string()).or_default() += 1);
     let census: Vec<_> = census.iter().map(|(format, count)| format!("{count} {format}")).collect();

@@ -61,7 +61,9 @@ pub fn counters(metrics: &Metrics) -> String {
     }
     if let Some(rate) = metrics.hit_rate() {
         parts.push(format!("read wait {:.3} s", metrics.read_wait_s));
-        let (hits, guessed, misses) = (metrics.hits, metrics.prefetch_used, metrics.misses);
+        let hits = metrics.hits;
+        let guessed = metrics.prefetch_used;
+        let misses = metrics.misses;
         parts.push(format!("{hits} hits ({:.0}%), {guessed} prefetched, {misses} misses", 100.0 * rate));
     }
     parts.extend(metrics.bytes_by_source.iter().map(|(source, &bytes)| format!("{} from {source}", Size(bytes))));

@@ -38,7 +38,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.output.as_deref().and_then(Path::parent).map(|parent| Outputs::folder(&parent.join("."))).transpose()?;
     let source = source::resolve(&args.source, Path::new(""), &mut progress())?;
     let output = args.output.unwrap_or_else(|| pack::default_path(&source));
-    let (start, layout) = (Instant::now(), Layout::new(&source, args.tokenizer.as_deref())?);
+    let start = Instant::now();
+    let layout = Layout::new(&source, args.tokenizer.as_deref())?;
     let sizes = layout.sizes();
     if args.plan {
         if args.json {
@@ -60,7 +61,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let outcome = layout.write(&output, args.resume, &mut progress())?;
-    let (written, seconds) = (Size(sizes.payload - outcome.resumed_bytes), start.elapsed().as_secs_f64());
+    let written = Size(sizes.payload - outcome.resumed_bytes);
+    let seconds = start.elapsed().as_secs_f64();
     let kept = (outcome.resumed_bytes > 0).then(|| format!(", after keeping {}", Size(outcome.resumed_bytes)));
     eprintln!("packed {written} in {seconds:.1} s{}; identity {}", kept.unwrap_or_default(), outcome.pack.identity);
     writeln!(stdout(), "{}", output.display())?;

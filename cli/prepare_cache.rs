@@ -19,10 +19,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (settings, model, start) = (args.settings.settings()?, args.model.open()?, Instant::now());
+    let settings = args.settings.settings()?;
+    let model = args.model.open()?;
+    let start = Instant::now();
     let prepared = tier::prepare(&model, &settings, &mut progress())?;
-    let (copied, kept, seconds) =
-        (Size(prepared.copied_bytes), Size(prepared.kept_bytes), start.elapsed().as_secs_f64());
+    let copied = Size(prepared.copied_bytes);
+    let kept = Size(prepared.kept_bytes);
+    let seconds = start.elapsed().as_secs_f64();
     eprintln!("copied {copied} and found {kept} intact, in {seconds:.1} s; use it with `--ssd-cache-policy mirror`");
     writeln!(stdout(), "{}", prepared.folder.display())?;
     Ok(ExitCode::SUCCESS)

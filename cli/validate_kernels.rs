@@ -22,7 +22,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     settings.set("backend", args.backend.as_deref().unwrap_or("auto"))?;
     let devices = settings.backend.map_or_else(registry::devices, |device| vec![device]);
     particle_engine::keep_gpu_kernels();
-    let (mut passed, mut failed) = (0, 0);
+    let mut passed = 0;
+    let mut failed = 0;
     for check in devices.iter().flat_map(|&device| validate::checks(device)) {
         let (outcome, choice, (setting, variant)) = (check.run(args.seed)?, &check.choice, check.setting);
         *(if outcome.passed { &mut passed } else { &mut failed }) += 1;

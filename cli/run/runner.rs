@@ -40,7 +40,9 @@ impl Runner {
         if args.verbose {
             let pairs = session.settings().pairs().into_iter().map(|(name, value)| format!("{name}={value}"));
             note(&format!("settings {}", pairs.collect::<Vec<_>>().join(" ")));
-            let (layers, start, prompting) = (session.model().config.shape.layers, Instant::now(), prompting.clone());
+            let layers = session.model().config.shape.layers;
+            let start = Instant::now();
+            let prompting = prompting.clone();
             session.set_progress(move |positions, layer| {
                 // A reply shows its own progress, and idle work must not disturb the line editor.
                 if prompting.load(Relaxed) {

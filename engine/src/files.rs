@@ -13,7 +13,8 @@ pub fn read_text(path: impl AsRef<Path>, limit: u64) -> Result<String> {
 
 /// Like [`read_text`]; `name` stands for the stream in errors.
 pub fn read_stream(stream: impl Read, name: impl AsRef<Path>, limit: u64) -> Result<String> {
-    let (path, mut text) = (name.as_ref(), Vec::new());
+    let path = name.as_ref();
+    let mut text = Vec::new();
     stream.take(limit + 1).read_to_end(&mut text).map_err(|cause| Error::io(path, cause))?;
     if text.len() as u64 > limit {
         return Err(Error::file(path, format!("is larger than the limit of {}", Size(limit))));

@@ -110,7 +110,8 @@ impl Outlook {
         let on_demand = Settings { prefetch: Count(0), ..settings.clone() };
         let counts = plan.slots.map(|slots| Replay::of(&trace, &on_demand, slots)).transpose()?.map(|it| it.decode);
         let disk_bytes_per_token = counts.map(|counts| counts.bytes as f64 / counts.tokens as f64);
-        let (backend, reads) = (pass.settings["backend"].clone(), disk_bytes_per_token.filter(|&bytes| bytes > 0.0));
+        let backend = pass.settings["backend"].clone();
+        let reads = disk_bytes_per_token.filter(|&bytes| bytes > 0.0);
         Ok(Self {
             memory_limit_tps: (backend == "cpu")
                 .then(|| machine.host.memory_gb_per_s * 1e9 / pass.bytes_per_token as f64),

@@ -50,7 +50,8 @@ pub fn check(out: Option<&Path>, existing: Existing, outputs: &Outputs) -> Resul
 fn numbered(name: &str, existing: Existing) -> Result<PathBuf> {
     let root = Path::new(ROOT);
     std::fs::create_dir_all(root).at(root)?;
-    let (name, mut last) = (slug(name), None);
+    let name = slug(name);
+    let mut last = None;
     for number in 1.. {
         let dir = root.join(if number == 1 { name.clone() } else { format!("{name}-{number}") });
         if let Some(last) = last.filter(|_| existing != Existing::Refuse && !dir.exists()) {

@@ -110,7 +110,8 @@ pub fn read(dir: &Path) -> Result<Results> {
 /// The results, and the length of the whole lines: a kill may have cut the last one short.
 fn replay(path: &Path, file: &File) -> Result<(Results, u64)> {
     let (mut records, mut clock) = (BTreeMap::<usize, Record>::new(), Clock::default());
-    let (mut reader, mut length) = (BufReader::new(file), 0);
+    let mut reader = BufReader::new(file);
+    let mut length = 0;
     for number in 1.. {
         let fault = |cause: String| Error::file(path, format!("line {number}: {cause}"));
         let mut text = Vec::new();

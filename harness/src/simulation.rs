@@ -37,7 +37,8 @@ fn record(rules: &str, candidates: usize) -> Record {
 
 fn simulate(mut record: Record, machine: Machine, gain: f64, seed: u64) -> Record {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-    let (mut noise, mut drift) = (0.0, 0.0);
+    let mut noise = 0.0;
+    let mut drift = 0.0;
     while let Some(&arm) = schedule::due(&record).first() {
         let normal = (0..12).map(|_| random.random::<f64>()).sum::<f64>() - 6.0;
         noise = machine.correlation * noise + (1.0 - machine.correlation.powi(2)).sqrt() * 0.03 * normal;

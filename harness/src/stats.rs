@@ -19,10 +19,12 @@ pub struct Estimate {
 impl Estimate {
     /// The trimmed mean, with the Tukey-McLaughlin standard error. `None` for an empty sample.
     pub fn of(sample: &[f64]) -> Option<Self> {
-        let (pairs, cut) = (sample.len(), trimmed(sample.len()));
+        let pairs = sample.len();
+        let cut = trimmed(sample.len());
         let sorted = sorted(sample.iter().copied());
         let kept = &sorted[cut..pairs - cut];
-        let (lowest, highest) = (*kept.first()?, *kept.last()?);
+        let lowest = *kept.first()?;
+        let highest = *kept.last()?;
 
         let winsorized: Vec<f64> = sample.iter().map(|x| x.clamp(lowest, highest)).collect();
         let middle = mean(&winsorized);
@@ -79,7 +81,8 @@ impl Percentiles {
         let last = sorted.len().checked_sub(1)?;
         let [p1, p25, p50, p75, p90, p99] = [0.01, 0.25, 0.5, 0.75, 0.9, 0.99].map(|share| {
             let rank = share * last as f64;
-            let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
+            let below = sorted[rank.floor() as usize];
+            let above = sorted[rank.ceil() as usize];
             below + (above - below) * rank.fract()
         });
         Some(Self { p1, p25, p50, p75, p90, p99 })

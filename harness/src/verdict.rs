@@ -102,7 +102,8 @@ pub fn speedup(record: &Record, arm: usize, phase: Phase) -> Option<Speedup> {
         _ => (Verdict::Inconclusive, trusted.unwrap_or(all)),
     };
 
-    let (centre, width) = (estimate.centre, estimate.half_width(family));
+    let centre = estimate.centre;
+    let width = estimate.half_width(family);
     // The noise band narrows with the rounds, as the interval does.
     let to_differ = centre.abs() * width.map_or(1.0, |width| (width / noise).min(1.0));
     let target = to_differ.max(margin - centre.abs());
@@ -130,6 +131,7 @@ pub fn verdict(record: &Record, arm: usize) -> Verdict {
 /// end of it if the control shows a bias.
 pub fn noise_band(record: &Record, phase: Phase) -> Option<f64> {
     let control = speedup(record, record.plan.arms_in(Role::Control).next()?, phase)?;
-    let (low, high) = (control.low?, control.high?);
+    let low = control.low?;
+    let high = control.high?;
     Some(if (low..=high).contains(&1.0) { (high / low).sqrt() } else { high.max(low.recip()) })
 }

@@ -27,7 +27,8 @@ fn runs<F>(table: &[Variant<F>]) -> Vec<(String, &F, Isa)> {
 }
 
 fn projection(criterion: &mut Criterion) {
-    let (rows, columns) = (256, 4096);
+    let rows = 256;
+    let columns = 4096;
     let values = floats(64 * columns);
     for &format in Format::ALL {
         let parts = MATRIX_BYTES / format.bytes(rows * columns);
@@ -54,7 +55,10 @@ fn projection(criterion: &mut Criterion) {
 }
 
 fn attention(criterion: &mut Criterion) {
-    let (kv_heads, size, context, mut pool) = (4, 64, 4096, Pool::new(1).unwrap());
+    let kv_heads = 4;
+    let size = 64;
+    let context = 4096;
+    let mut pool = Pool::new(1).unwrap();
     for (&kv_type, heads, tokens) in
         KvType::ALL.iter().flat_map(|kv_type| [(kv_type, 8, 1), (kv_type, 64, 1), (kv_type, 8, 32)])
     {
@@ -92,7 +96,8 @@ fn routing(criterion: &mut Criterion) {
 }
 
 fn sha256(criterion: &mut Criterion) {
-    let (values, mut group) = (floats(1 << 18), criterion.benchmark_group("sha256"));
+    let values = floats(1 << 18);
+    let mut group = criterion.benchmark_group("sha256");
     group.throughput(Throughput::BytesDecimal(4 * values.len() as u64));
     for hasher in particle_kernels::sha256::Hasher::available() {
         group.bench_function(hasher.name, |bencher| bencher.iter(|| hasher.leaves(bytemuck::cast_slice(&values))));

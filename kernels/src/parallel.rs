@@ -17,7 +17,8 @@ pub fn on_threads<T: Sync, R: Send + Sync, E: Send + Sync>(
     items: &[T],
     each: impl Fn(&T) -> Result<R, E> + Sync,
 ) -> Result<Vec<R>, E> {
-    let (next, results) = (AtomicUsize::new(0), Vec::from_iter(items.iter().map(|_| OnceLock::new())));
+    let next = AtomicUsize::new(0);
+    let results = Vec::from_iter(items.iter().map(|_| OnceLock::new()));
     let work = || {
         while let Some((item, result)) = items.iter().zip(&results).nth(next.fetch_add(1, Ordering::Relaxed)) {
             if result.get_or_init(|| each(item)).is_err() {

@@ -89,7 +89,8 @@ impl Pool {
 
     /// Calls `work` with the index and contents of each run of `width` elements.
     pub fn for_chunks<T: Send>(&mut self, values: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-        let (len, values) = (values.len(), Disjoint::new(values));
+        let len = values.len();
+        let values = Disjoint::new(values);
         self.run(len.div_ceil(width), |task| {
             // SAFETY: each task has its own chunk.
             work(task, unsafe { values.get(task * width..len.min((task + 1) * width)) })
@@ -126,7 +127,8 @@ impl Pool {
         if tasks <= 1 || self.helpers.is_empty() {
             return (0..tasks).for_each(|task| work(0, task, (task + 1..tasks).next()));
         }
-        let (shared, threads) = (&*self.shared, self.threads() as u64);
+        let shared = &*self.shared;
+        let threads = self.threads() as u64;
         let tasks = u64::from(u32::try_from(tasks).expect("fewer than 2^32 tasks"));
         for (index, seat) in (0..).zip(&shared.seats) {
             seat.0.run.store((tasks * index / threads) | ((tasks * (index + 1) / threads) << 32), Relaxed);
@@ -240,32 +242,5 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: the range is inside the borrowed slice, and the caller has it to itself.
         unsafe { std::slice::from_raw_parts_mut(self.first.add(range.start), range.len()) }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_task_runs_once_whether_threads_spin_or_sleep() {
-        let mut pool = Pool::new(5).unwrap();
-        for round in 0..2000 {
-            let mut counts = vec![0u8; round % 67];
-            pool.for_chunks(&mut counts, 1 + round % 3, |_, chunk| chunk.iter_mut().for_each(|count| *count += 1));
-            assert!(counts.iter().all(|&count| count == 1));
-            if round % 200 == 0 {
-                thread::sleep(SPIN * 10);
-            }
-        }
-    }
-
-    #[test]
-    fn a_panicking_task_reaches_the_caller_and_leaves_the_pool_usable() {
-        let mut pool = Pool::new(3).unwrap();
-        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(30, |task| assert_ne!(task, 17)))).is_err());
-        let mut totals = [0; 3];
-        pool.run_with(&mut totals, 30, |total, task, _| *total += task);
-        assert_eq!(totals.iter().sum::<usize>(), 435);
     }
 }

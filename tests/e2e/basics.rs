@@ -26,7 +26,8 @@ fn bench_reports_speeds_and_what_ran() {
 #[test]
 fn a_token_file_as_people_save_it_gives_the_logits_of_a_clean_one() {
     let folder = tempfile::tempdir().unwrap();
-    let (tokens, out) = (folder.path().join("ids"), folder.path().join("logits"));
+    let tokens = folder.path().join("ids");
+    let out = folder.path().join("logits");
     let logits = |text: &str| {
         fs::write(&tokens, text).unwrap();
         stdout(particle().arg("logits").args(BRIEF).arg("--tokens").arg(&tokens).arg("--out").arg(&out));

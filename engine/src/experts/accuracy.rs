@@ -54,7 +54,8 @@ mod tests {
 
     #[test]
     fn a_kind_is_dropped_while_it_is_wrong_and_taken_up_again_when_it_is_right() {
-        let (mut accuracy, kinds) = (Accuracy::default(), [0, 1].map(|rank| Kind::Predicted { ahead: 1, rank }));
+        let mut accuracy = Accuracy::default();
+        let kinds = [0, 1].map(|rank| Kind::Predicted { ahead: 1, rank });
         let mut acted_on_after = |needed: [bool; 2]| {
             let token = |_| {
                 let acted_on = [0, 1].map(|expert| accuracy.consider(3, expert, kinds[expert]));

@@ -79,7 +79,8 @@ impl ExpertCache {
 
     /// The `wanted` experts that are cached, and the others with the least valuable first.
     fn split(&self, wanted: &[bool]) -> (Vec<Load>, Vec<usize>) {
-        let (mut present, mut absent) = (Vec::new(), wanted.to_vec());
+        let mut present = Vec::new();
+        let mut absent = wanted.to_vec();
         for (slot, &content) in self.contents.iter().enumerate() {
             if let Content::Expert(expert) = content
                 && std::mem::take(&mut absent[expert])

@@ -73,7 +73,8 @@ impl Shared {
 
     fn serve(&self, worker: usize, source: &dyn Source, done: &Sender<Done>) {
         while let Some(read) = self.next() {
-            let (start, span) = (Instant::now(), &read.extent.span);
+            let start = Instant::now();
+            let span = &read.extent.span;
             // SAFETY: whoever submitted the read keeps off this span until it is done or taken back.
             let out = unsafe { read.memory.bytes_mut(read.base + span.start..read.base + span.end) };
             // Every read must be answered, or the session would wait for ever.
@@ -98,7 +99,9 @@ impl Reader {
         let (sender, done) = mpsc::channel();
         let mut reader = Reader { shared: Arc::default(), done, workers: Vec::new() };
         for worker in 0..workers {
-            let (shared, source, sender) = (reader.shared.clone(), source.clone(), sender.clone());
+            let shared = reader.shared.clone();
+            let source = source.clone();
+            let sender = sender.clone();
             let thread = thread::Builder::new()
                 .name("particle-read".into())
                 .spawn(move || shared.serve(worker, &*source, &sender));

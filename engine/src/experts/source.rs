@@ -48,7 +48,8 @@ impl Placement {
     pub fn of(model: &Model, expert: &Ffn) -> Placement {
         let (mut extents, mut offsets): (Vec<Extent>, _) = (Vec::new(), [0; 3]);
         for (index, matrix) in expert.matrices().into_iter().enumerate() {
-            let (shard, bytes) = (model.shard_of(matrix), matrix.span());
+            let shard = model.shard_of(matrix);
+            let bytes = matrix.span();
             let adjoins = |last: &Extent| {
                 let is_near = last.shard == shard && (last.bytes.end..last.bytes.end + PAGE).contains(&bytes.start);
                 is_near && last.bytes.len() < LARGE_READ

@@ -34,7 +34,9 @@ impl Uploads {
                 (ExpertId { layer, expert }, Placement::of(model, &routed.experts[expert]))
             })
         });
-        let (mut places, mut pieces, mut end) = (HashMap::new(), Vec::new(), 0);
+        let mut places = HashMap::new();
+        let mut pieces = Vec::new();
+        let mut end = 0;
         for (id, placement) in reads.take_while(|_| room > 0) {
             for extent in source.reads(id, placement) {
                 if end + extent.span.len() <= room {

@@ -73,7 +73,8 @@ fn read_header(path: &Path, tensors: &mut BTreeMap<String, StoredTensor>) -> Res
     // Parsing also checks that the offsets are contiguous and agree with the shapes.
     let header: safetensors::tensor::Metadata = serde_json::from_slice(&header)
         .map_err(|error| Error::file(path, format!("bad safetensors header: {error}")))?;
-    let (held, described) = (size - 8 - length, header.data_len() as u64);
+    let held = size - 8 - length;
+    let described = header.data_len() as u64;
     if held < described {
         return Err(Error::file(path, format!("truncated: it holds {held} of {described} bytes of weights")));
     }

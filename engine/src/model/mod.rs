@@ -164,7 +164,8 @@ impl Model {
         /// Tokens for one thread. A single thread would take half as long over a prompt as a GPU does.
         const SHARE: usize = 64;
         let table = &self.weights.embeddings;
-        let (file, row_bytes) = (&self.gguf.files[self.shard_of(table)], table.format.bytes(table.columns));
+        let file = &self.gguf.files[self.shard_of(table)];
+        let row_bytes = table.format.bytes(table.columns);
         let fill = |tokens: &[u32], out: &mut [f32]| {
             let offsets = tokens.iter().map(|&token| table.offset + token as usize * row_bytes);
             if tokens.len() > 1 {

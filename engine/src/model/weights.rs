@@ -19,7 +19,8 @@ impl Weights {
     /// Also completes `config` with what only the tensors tell.
     pub(super) fn find(gguf: &Gguf, config: &mut Config) -> Result<Weights> {
         let mut finder = Finder { gguf, used: HashSet::new() };
-        let (hidden, vocabulary) = (config.shape.hidden, finder.rows("token_embd.weight")?);
+        let hidden = config.shape.hidden;
+        let vocabulary = finder.rows("token_embd.weight")?;
         let embeddings = finder.matrix("token_embd.weight", &[hidden, vocabulary])?;
         let head = match gguf.tensor("output.weight") {
             Some(_) => finder.matrix("output.weight", &[hidden, vocabulary])?,
@@ -106,7 +107,8 @@ impl<'a> Finder<'a> {
         let mut matrix = |part, shape: [usize; 3]| {
             self.matrix(&format!("{block}ffn_{part}{suffix}.weight"), &shape[..2 + usize::from(count > 1)])
         };
-        let (gate, up) = (matrix("gate", [hidden, width, count])?, matrix("up", [hidden, width, count])?);
+        let gate = matrix("gate", [hidden, width, count])?;
+        let up = matrix("up", [hidden, width, count])?;
         Ok(Ffn { gate, up, down: matrix("down", [width, hidden, count])? })
     }
 
@@ -155,7 +157,9 @@ impl<'a> Finder<'a> {
     }
 
     fn routed(&mut self, config: &Config, block: &str) -> Result<Routed> {
-        let (hidden, width, count) = (config.shape.hidden, config.shape.mixture.width, config.shape.mixture.experts);
+        let hidden = config.shape.hidden;
+        let width = config.shape.mixture.width;
+        let count = config.shape.mixture.experts;
         let bias = format!("{block}exp_probs_b.bias");
         let router = Router {
             weights: self.matrix(&format!("{block}ffn_gate_inp.weight"), &[hidden, count])?,

@@ -20,7 +20,8 @@ pub fn load(model: &Model, weights: &[&Matrix], store: Option<&Store>) {
             matrix.span().step_by(PIECE).map(move |start| (*matrix, start..matrix.span().end.min(start + PIECE)))
         })
         .collect();
-    let (slots, lock) = (Vec::from_iter(store.into_iter().flat_map(Store::memories)), store.is_some());
+    let slots = Vec::from_iter(store.into_iter().flat_map(Store::memories));
+    let lock = store.is_some();
     std::thread::scope(|scope| {
         scope.spawn(|| for_each(&slots, |memory| memory.commit()));
         for_each(&pieces, |(matrix, range)| model.gguf.files[model.shard_of(matrix)].load(range.clone(), lock));

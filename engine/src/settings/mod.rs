@@ -218,7 +218,8 @@ impl Settings {
 
     /// Sets one setting from text. Letter case does not matter, and `_` may stand for `-` in the name.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let (key, value) = (canonical(name), value.trim());
+        let key = canonical(name);
+        let value = value.trim();
         let outcome = if key == "reference" {
             bool::parse(value).map(|on| {
                 let (backend, choice) =

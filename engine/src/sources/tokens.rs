@@ -32,7 +32,8 @@ pub(crate) fn topic_size(vocabulary: usize) -> usize {
 /// a real model's on text. For a real model they are nonsense. A longer stream starts with the shorter one.
 pub fn default_stream(model: &Model, len: usize) -> Vec<u32> {
     let vocabulary = model.config.shape.vocabulary;
-    let (size, mut rng) = (topic_size(vocabulary), Xoshiro256PlusPlus::seed_from_u64(0));
+    let size = topic_size(vocabulary);
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
     let mut topic = vocabulary / size / 2;
     let next = |_| {
         if rng.random_ratio(1, TOPIC_RUN) {

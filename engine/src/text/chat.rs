@@ -55,7 +55,8 @@ impl Chat {
 
     /// Computes ahead the tokens that the next prompt will begin with, whatever the user says.
     pub fn prepare(&self, generator: &mut Generator) -> Result<()> {
-        let (one, other) = (self.prompt(&generator.tokenizer, "a")?, self.prompt(&generator.tokenizer, "?")?);
+        let one = self.prompt(&generator.tokenizer, "a")?;
+        let other = self.prompt(&generator.tokenizer, "?")?;
         generator.allowance(&one)?;
         generator.prepare(&one[..common_prefix(&one, &other)])
     }

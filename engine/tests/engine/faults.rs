@@ -176,7 +176,8 @@ fn a_model_that_changes_in_use_is_an_error_and_one_renamed_over_is_not() {
         ways.into_iter().flat_map(|text| ["truncate", "overwrite", "rename"].map(|change| (text, change)))
     {
         let folder = tempfile::tempdir().unwrap();
-        let (path, other) = (folder.path().join("model.gguf"), folder.path().join("other"));
+        let path = folder.path().join("model.gguf");
+        let other = folder.path().join("other");
         std::fs::copy(tiny_path(), &path).unwrap();
         let file = std::fs::File::options().write(true).open(&path).unwrap();
         file.set_modified(std::time::UNIX_EPOCH).unwrap();

@@ -64,7 +64,8 @@ fn no_way_of_streaming_changes_a_bit() {
 
 #[test]
 fn a_rewound_session_and_all_logits_of_a_batch_equal_single_steps() {
-    let (mut session, tokens) = (session("expert-cache-slots=8"), stream(&tiny()));
+    let mut session = session("expert-cache-slots=8");
+    let tokens = stream(&tiny());
     let steps: Vec<_> = tokens.iter().map(|&token| bits(session.feed(&[token]).unwrap())).collect();
     session.rewind(5);
     session.prepare(&[1, 2, 3]).unwrap();
@@ -117,7 +118,8 @@ fn pruning_the_head_changes_no_greedy_token() {
         };
         (Vec::from_iter(tokens.into_iter().map(&mut best)), session.take_metrics().pruned_steps)
     };
-    let (plain, pruned) = (run("prune-head=false"), run(""));
+    let plain = run("prune-head=false");
+    let pruned = run("");
     assert_eq!((plain.0, plain.1, pruned.1), (pruned.0, 0, 36));
     let no_room = session("").plan().total();
     assert_eq!(run(&format!("memory={no_room}")).1, 0);

@@ -12,7 +12,8 @@ use crate::common::{pass, session, settings, tiny, tiny_path};
 
 /// Writes tensors of the tiny model, each with the bytes at its old offset.
 fn write(path: &Path, metadata: &Metadata, tensors: &[Tensor]) {
-    let (bytes, mut writer) = (std::fs::read(tiny_path()).unwrap(), Writer::create(path, metadata, tensors).unwrap());
+    let bytes = std::fs::read(tiny_path()).unwrap();
+    let mut writer = Writer::create(path, metadata, tensors).unwrap();
     tensors.iter().for_each(|tensor| writer.write(&bytes[tensor.offset..][..tensor.size()]).unwrap());
     writer.finish().unwrap();
 }
@@ -43,7 +44,8 @@ fn patched(marker: &str, distance: usize, value: &[u8]) -> String {
 
 #[test]
 fn any_shard_opens_the_whole_model_and_a_missing_one_is_named() {
-    let (gguf, folder) = (Gguf::open(tiny_path()).unwrap(), tempfile::tempdir().unwrap());
+    let gguf = Gguf::open(tiny_path()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let path = |shard: usize| folder.path().join(format!("tiny.gguf-{:05}-of-00003.gguf", shard + 1));
     for (shard, tensors) in gguf.tensors.chunks(gguf.tensors.len().div_ceil(3)).enumerate() {
         let mut metadata = if shard == 0 { gguf.metadata.clone() } else { Metadata::default() };
@@ -88,7 +90,8 @@ fn a_digest_follows_the_contents_and_not_the_files() {
 
 #[test]
 fn damaged_headers_are_refused_with_their_cause() {
-    let (whole, huge) = (std::fs::read(tiny_path()).unwrap(), u64::MAX.to_le_bytes());
+    let whole = std::fs::read(tiny_path()).unwrap();
+    let huge = u64::MAX.to_le_bytes();
     let cut = |len: usize| refusal(|path| std::fs::write(path, &whole[..len]).unwrap());
     for (message, cause) in [
         (cut(0), "is not a GGUF file"),
@@ -154,7 +157,8 @@ proptest! {
 
     #[test]
     fn a_changed_header_byte_is_refused_by_name_or_runs(place: prop::sample::Index, byte: u8) {
-        let (mut bytes, file) = (std::fs::read(tiny_path()).unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let mut bytes = std::fs::read(tiny_path()).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
         let header = Gguf::open(tiny_path()).unwrap().tensors[0].offset;
         // The hyperparameters are at the start and the tensor table at the end; the vocabulary lies between.
         let place = place.index(4000);

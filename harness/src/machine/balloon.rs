@@ -50,7 +50,8 @@ impl Balloon {
 
     /// Grows or shrinks until `cap` bytes are available.
     pub fn leave(&mut self, cap: u64) -> Result<()> {
-        let (mut input, mut answer) = (self.process.stdin.as_ref().expect("stdin is piped"), String::new());
+        let mut input = self.process.stdin.as_ref().expect("stdin is piped");
+        let mut answer = String::new();
         let cause = match writeln!(input, "{cap}").and_then(|()| self.answers.read_line(&mut answer)) {
             Ok(1) => return Ok(()),
             Ok(2..) => answer.trim_end(),

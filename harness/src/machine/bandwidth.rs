@@ -39,7 +39,8 @@ pub fn disk_of(model: &Model) -> Result<Disk> {
 pub fn disk_in(folder: &Path) -> Result<Disk> {
     let measure = || {
         std::fs::create_dir_all(folder)?;
-        let (mut file, mut random) = (tempfile::tempfile_in(folder)?, Xoshiro256PlusPlus::seed_from_u64(0));
+        let mut file = tempfile::tempfile_in(folder)?;
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(0);
         let mut block = vec![0; READ_BYTES as usize];
         for _ in 0..SAMPLE_BYTES / READ_BYTES {
             // Random, or a file system that compresses would read next to nothing.
@@ -61,7 +62,8 @@ fn disk(file: &File) -> io::Result<Disk> {
     let with_readers = |readers: u64| {
         let start = Instant::now();
         let read = |seed| {
-            let (mut random, mut bytes) = (Xoshiro256PlusPlus::seed_from_u64(readers << 8 | seed), 0);
+            let mut random = Xoshiro256PlusPlus::seed_from_u64(readers << 8 | seed);
+            let mut bytes = 0;
             let mut buffer = aligned_buffer(READ_BYTES as usize)?;
             while bytes == 0 || start.elapsed() < READ_TIME {
                 bytes += file.read_at(&mut buffer, random.random_range(0..places) * READ_BYTES)?.max(1);

@@ -27,7 +27,8 @@ pub struct Build {
 
 impl std::fmt::Display for Build {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let (commit, dirty) = (self.commit.as_deref().unwrap_or("no commit"), if self.dirty { ", dirty" } else { "" });
+        let commit = self.commit.as_deref().unwrap_or("no commit");
+        let dirty = if self.dirty { ", dirty" } else { "" };
         write!(f, "{} {} ({commit:.10}{dirty})", self.version, self.profile)
     }
 }

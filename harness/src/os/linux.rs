@@ -22,7 +22,8 @@ pub fn swap_bytes() -> u64 {
 /// how many cores those are. Kernel time is left out: reclaim and disk interrupts work for the arm without being
 /// charged to it.
 pub fn user_seconds() -> Option<(f64, usize)> {
-    let (stat, allowed) = (read_to_string("/proc/stat").ok()?, sched_getaffinity(None).ok()?);
+    let stat = read_to_string("/proc/stat").ok()?;
+    let allowed = sched_getaffinity(None).ok()?;
     let core = |line: &str| {
         let fields: Vec<usize> =
             line.strip_prefix("cpu")?.split(' ').map(|field| field.parse().ok()).collect::<Option<_>>()?;

@@ -43,7 +43,8 @@ impl Diagnosis {
 /// Feeds the prompt a token at a time, in groups, and a token at a time again, each from an empty expert cache;
 /// then rewinds to its middle and replays the rest. One continuation step follows each pass.
 pub fn compare_prefill(model: &Arc<Model>, settings: &Settings, prompt: &[u32]) -> Result<Diagnosis> {
-    let (settings, mut passes) = (settings.clone().with_room_for(prompt.len() + 1), Passes::new(1));
+    let settings = settings.clone().with_room_for(prompt.len() + 1);
+    let mut passes = Passes::new(1);
     let mut session = Session::new(model.clone(), &settings)?;
     for (name, group) in [("scalar", 1), ("grouped", usize::MAX), ("scalar again", 1)] {
         session.rewind(0);
@@ -57,8 +58,10 @@ pub fn compare_prefill(model: &Arc<Model>, settings: &Settings, prompt: &[u32]) 
 
 /// Compares two files of one model, such as a pack and its source, after the prompt and two continuation steps.
 pub fn compare_model(model: &Arc<Model>, other: &Path, settings: &Settings, prompt: &[u32]) -> Result<Diagnosis> {
-    let (second, mut passes) = (Model::open(other)?, Passes::new(2));
-    let (expected, found) = (model.config.shape.vocabulary, second.config.shape.vocabulary);
+    let second = Model::open(other)?;
+    let mut passes = Passes::new(2);
+    let expected = model.config.shape.vocabulary;
+    let found = second.config.shape.vocabulary;
     if found != expected {
         return Err(Error::file(other, format!("its vocabulary has {found} words, the other model's {expected}")));
     }
@@ -82,7 +85,8 @@ impl Passes {
     }
 
     fn run(&mut self, name: &str, session: &mut Session, prompt: &[u32], group: usize) -> Result<()> {
-        let (start, mut logits) = (Instant::now(), None);
+        let start = Instant::now();
+        let mut logits = None;
         for tokens in prompt.chunks(group) {
             logits = Some(session.feed(tokens)?.to_vec());
         }
@@ -96,7 +100,8 @@ impl Passes {
             self.expected.clone_from(&rows);
         }
         let rows: Vec<Row> = self.expected.iter().zip(&rows).map(|(want, got)| Row::between(want, got)).collect();
-        let (greedy, distance) = (rows.iter().map(|row| row.top).collect(), Distance::over(&rows));
+        let greedy = rows.iter().map(|row| row.top).collect();
+        let distance = Distance::over(&rows);
         self.done.push(Pass { name: name.into(), prompt_tokens: prompt.len(), prompt_s, greedy, distance });
         Ok(())
     }

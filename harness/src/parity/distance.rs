@@ -40,9 +40,11 @@ impl Row {
             }
         }
         if row.mismatched_logits > 0 && row.non_finite == 0 {
-            let (expected_total, actual_total) = (log_sum_exp(expected), log_sum_exp(actual));
+            let expected_total = log_sum_exp(expected);
+            let actual_total = log_sum_exp(actual);
             let term = |(&want, &got): (&f32, &f32)| {
-                let (log_p, log_q) = (f64::from(want) - expected_total, f64::from(got) - actual_total);
+                let log_p = f64::from(want) - expected_total;
+                let log_q = f64::from(got) - actual_total;
                 log_p.exp() * (log_p - log_q)
             };
             row.kl = expected.iter().zip(actual).map(term).sum::<f64>().max(0.0);
@@ -107,7 +109,8 @@ impl<'a> Logits<'a> {
 }
 
 pub fn compare_files(expected: &Path, actual: &Path, vocab: usize, rows: usize) -> Result<Vec<Row>> {
-    let (mut expected, mut actual) = (Logits::open(expected, vocab)?, Logits::open(actual, vocab)?);
+    let mut expected = Logits::open(expected, vocab)?;
+    let mut actual = Logits::open(actual, vocab)?;
     (0..rows).map(|_| Ok(Row::between(expected.next_row()?, actual.next_row()?))).collect()
 }
 

@@ -29,7 +29,8 @@ impl Perplexity {
     pub fn over(chunks: &[Chunk]) -> Option<Self> {
         let tokens = Some(chunks.iter().map(|chunk| chunk.tokens).sum::<usize>()).filter(|&tokens| tokens > 0)?;
         let mean = |part: fn(&Chunk) -> f64| chunks.iter().map(part).sum::<f64>() / tokens as f64;
-        let (surprise, squared) = (mean(|chunk| chunk.surprise), mean(|chunk| chunk.surprise_squared));
+        let surprise = mean(|chunk| chunk.surprise);
+        let squared = mean(|chunk| chunk.surprise_squared);
         let mean_kl = chunks.iter().map(|chunk| chunk.kl).sum::<Option<f64>>().map(|kl| kl / tokens as f64);
         Some(Self {
             tokens,

@@ -56,7 +56,9 @@ impl Draft {
         shared.rules.until_answered = !self.has("rounds") && !self.has("precision");
         shared.rules.regression_percent = self.regression_percent.filter(|_| shared.rules.until_answered);
         let mut baseline = Arm { name: "baseline".into(), ..Arm::default() };
-        let (mut baseline_entries, mut sweep, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
+        let mut baseline_entries = Vec::new();
+        let mut sweep = Vec::new();
+        let mut candidates = Vec::new();
         for entry in &self.entries {
             match entry.key.as_str() {
                 "version" if entry.text()? == VERSION.to_string() => {}

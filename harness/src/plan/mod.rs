@@ -120,7 +120,8 @@ impl Comparison {
 
     /// The prompt and decode tokens that parity is checked on.
     pub fn checked_tokens(&self) -> (usize, usize) {
-        let (checks, timed) = (&self.checks, &self.workload);
+        let checks = &self.checks;
+        let timed = &self.workload;
         (checks.prompt_tokens.unwrap_or(timed.prompt_tokens), checks.decode_tokens.unwrap_or(timed.decode_tokens))
     }
 }

@@ -236,7 +236,9 @@ fn draw(
     height: i32,
     body: impl FnOnce(&Canvas, i32),
 ) -> String {
-    let (mut x, mut y, mut keys) = (WIDTH, 22 + LINE_HEIGHT * caption.len() as i32, Vec::new());
+    let mut x = WIDTH;
+    let mut y = 22 + LINE_HEIGHT * caption.len() as i32;
+    let mut keys = Vec::new();
     for (name, colour) in legend {
         let name = shorten(name, (WIDTH - 4 * MARGIN) / CHARACTER);
         let width = 26 + CHARACTER * name.chars().count() as i32;
@@ -246,7 +248,8 @@ fn draw(
         keys.push((name, *colour, x, y));
         x += width;
     }
-    let (mut svg, top) = (String::new(), y + 14);
+    let mut svg = String::new();
+    let top = y + 14;
     let canvas = Canvas(SVGBackend::with_string(&mut svg, (WIDTH as u32, (top + height) as u32)).into_drawing_area());
     canvas.fill((0, 0), (WIDTH, top + height), WHITE);
     let bold = ("sans-serif", 17, FontStyle::Bold).into_font().color(&INK);
@@ -305,7 +308,8 @@ impl<'a> Canvas<'a> {
 
     fn x_axis(&self, axis: &Axis, ticks: Vec<(f64, String)>, name: &str, top: i32, bottom: i32) {
         for (value, label) in ticks {
-            let (x, half) = (axis.pixel(value), CHARACTER * label.chars().count() as i32 / 2);
+            let x = axis.pixel(value);
+            let half = CHARACTER * label.chars().count() as i32 / 2;
             self.line(vec![(x, top), (x, bottom + 3)], GRID, 1);
             self.text(&label, (x.min(WIDTH - half), bottom + 13), HPos::Center, GREY);
         }

@@ -15,7 +15,8 @@ type Series = Vec<(String, Vec<Point>)>;
 
 pub fn rounds(summary: &Summary) -> Vec<Plot> {
     let plots = |arms: &Vec<Figures>| {
-        let (record, phase) = (arms[0].record, arms[0].record.plan.judged());
+        let record = arms[0].record;
+        let phase = arms[0].record.plan.judged();
         let line = |figures: &Figures| {
             let points = figures.passes.iter().zip(1..).filter_map(|(pass, round)| {
                 Some(Point { x: f64::from(round), y: pass.bench.speed(phase)?, doubtful: !pass.disturbed.is_empty() })

@@ -118,7 +118,9 @@ impl Document {
         for (index, section) in self.sections.iter().enumerate() {
             let notes: String = section.notes.iter().map(|note| format!("- {}\n", markdown(note))).collect();
             let body = format!("{}{notes}", section.table.markdown());
-            let (title, lead, body) = (section.title, section.lead, body.trim_end());
+            let title = section.title;
+            let lead = section.lead;
+            let body = body.trim_end();
             match index {
                 _ if body.is_empty() => Ok(()),
                 0 => writeln!(page, "{body}\n\n{lead}\n"),
@@ -130,7 +132,9 @@ impl Document {
     }
 
     pub fn html(&self) -> String {
-        let (title, headline, style) = (html(&self.title), html(&self.headline), include_str!("report.css"));
+        let title = html(&self.title);
+        let headline = html(&self.headline);
+        let style = include_str!("report.css");
         let numbered = || self.sections.iter().enumerate();
         let links: String =
             numbered().map(|(n, section)| format!("<a href=\"#s{n}\">{}</a> ", section.title)).collect();
@@ -143,7 +147,9 @@ impl Document {
         for (n, section) in numbered() {
             let notes: String = section.notes.iter().map(|note| format!("<li>{}</li>\n", html(note))).collect();
             let plots: String = section.plots.iter().map(|plot| plot.svg.as_str()).collect();
-            let (title, lead, table) = (section.title, section.lead, section.table.html());
+            let title = section.title;
+            let lead = section.lead;
+            let table = section.table.html();
             page += &format!(
                 "<section id=\"s{n}\">\n<h2>{title}</h2>\n<p class=\"lead\">{lead}</p>\n\
                  <div class=\"body\">{plots}\n{table}</div>\n<ul>{notes}</ul>\n</section>\n"

@@ -91,7 +91,8 @@ fn gates_only(candidates: &[&Figures]) -> String {
 }
 
 fn sentence(figures: &Figures) -> String {
-    let (name, phase) = (&figures.title, figures.record.plan.judged());
+    let name = &figures.title;
+    let phase = figures.record.plan.judged();
     let Some(speedup) = figures.speedup(phase) else {
         return format!("{name} {}.", if figures.log.failed_parity() { "failed parity" } else { "was not timed" });
     };
@@ -157,7 +158,8 @@ pub fn warnings(arms: &[Figures]) -> Vec<String> {
     let passes = || arms.iter().flat_map(|figures| figures.passes);
     let causes: BTreeSet<&str> = passes().flat_map(|pass| &pass.disturbed).map(String::as_str).collect();
     if !causes.is_empty() {
-        let (disturbed, causes) = (passes().filter(|pass| !pass.disturbed.is_empty()).count(), Vec::from_iter(causes));
+        let disturbed = passes().filter(|pass| !pass.disturbed.is_empty()).count();
+        let causes = Vec::from_iter(causes);
         let counts = record.labelled(&format!("{disturbed} of {} passes", passes().count()));
         warnings.push(format!("{counts} were disturbed by {}, and support no verdict.", causes.join(" and ")));
     }
@@ -176,7 +178,8 @@ pub fn warnings(arms: &[Figures]) -> Vec<String> {
 }
 
 fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
-    let (arm, reported) = (figures.arm, &figures.reported);
+    let arm = figures.arm;
+    let reported = &figures.reported;
     let mut warnings: Vec<String> = figures.failure.map(String::from).into_iter().collect();
     if arm.role == Role::Control {
         if matches!(figures.verdict, Some(Verdict::Faster | Verdict::Slower)) {

@@ -12,7 +12,8 @@ use crate::record::Results;
 /// The merged results are stored in the folder that `out` gives for their name, to be drawn or merged again.
 pub fn merge(dirs: &[PathBuf], out: impl FnOnce(&str) -> Result<PathBuf>) -> Result<(Results, PathBuf)> {
     let parts = dirs.iter().map(|dir| journal::read(dir)).collect::<Result<Vec<_>>>()?;
-    let (first, mut seen) = (parts[0].records[0].plan_sha256.clone(), HashSet::new());
+    let first = parts[0].records[0].plan_sha256.clone();
+    let mut seen = HashSet::new();
     let mut records = parts.iter().flat_map(|part| &part.records);
     let are_shards = records.all(|record| record.plan_sha256 == first && seen.insert(record.plan.index));
     let names: HashSet<_> = dirs.iter().map(|dir| dir.file_name()).collect();

@@ -42,7 +42,8 @@ pub fn speedups(summary: &Summary) -> Vec<Plot> {
 pub fn speeds(summary: &Summary) -> Vec<Plot> {
     let plot = |phase: Phase| {
         let row = |figures: &Figures| {
-            let (tps, speedup) = (figures.tps(phase)?, figures.speedup(phase));
+            let tps = figures.tps(phase)?;
+            let speedup = figures.speedup(phase);
             let ratio = speedup.map(|speedup| format!(" · {}", findings::ratio(speedup))).unwrap_or_default();
             let marks = vec![Mark::Bar(0.0, tps, speedup.map_or(BAND, |speedup| colour(speedup.verdict)))];
             Some(Row { label: figures.title.clone(), note: format!("{}{ratio}", number(tps)), marks })
@@ -131,7 +132,8 @@ pub fn operations(summary: &Summary) -> Vec<Plot> {
 
     let plot = |phase: Phase| {
         let row = |figures: &Figures| {
-            let (times, mut end) = (times(figures, phase), 0.0);
+            let times = times(figures, phase);
+            let mut end = 0.0;
             let mut marks = vec![Mark::Bar(0.0, total(&times), BAND)];
             for (name, colour) in &legend {
                 let ms = times.iter().find(|time| time.0 == *name).map_or(0.0, |time| time.1);
@@ -150,8 +152,10 @@ pub fn operations(summary: &Summary) -> Vec<Plot> {
 
 pub fn bandwidth(summary: &Summary) -> Vec<Plot> {
     let row = |figures: &Figures| {
-        let (achieved, limit) = (figures.decode_gb_per_s?, figures.record.host.memory_gb_per_s);
-        let (mut note, mut marks) = (format!("{} GB/s", number(achieved)), vec![Mark::Bar(0.0, achieved, BLUE)]);
+        let achieved = figures.decode_gb_per_s?;
+        let limit = figures.record.host.memory_gb_per_s;
+        let mut note = format!("{} GB/s", number(achieved));
+        let mut marks = vec![Mark::Bar(0.0, achieved, BLUE)];
         // The host's memory is not a GPU's limit.
         if figures.reported["settings"]["backend"].as_str().is_none_or(|backend| backend == "cpu") {
             note += &format!(", {}", percent(achieved / limit));
@@ -175,7 +179,8 @@ pub fn hits<'a>(arms: impl Iterator<Item = &'a Figures<'a>>) -> Vec<Plot> {
 pub fn memory(summary: &Summary) -> Vec<Plot> {
     const MIB: f64 = (1 << 20) as f64;
     let row = |figures: &Figures| {
-        let (peak, swapped) = (figures.peak_rss_bytes? as f64, (figures.swap_in_bytes + figures.swap_out_bytes) as f64);
+        let peak = figures.peak_rss_bytes? as f64;
+        let swapped = (figures.swap_in_bytes + figures.swap_out_bytes) as f64;
         let top = peak + swapped / figures.passes.len() as f64;
         let cap = figures.arm.machine_memory.map(|cap| Mark::Band(0.0, cap as f64 / MIB));
         let bars = [Mark::Bar(peak / MIB, top / MIB, BAD), Mark::Bar(0.0, peak / MIB, BLUE)];

@@ -52,7 +52,8 @@ pub fn document(summary: &Summary) -> Document {
 
 fn verdict(summary: &Summary) -> Section {
     let row = |figures: &Figures| {
-        let (record, role) = (figures.record, figures.arm.role);
+        let record = figures.record;
+        let role = figures.arm.role;
         let judged = figures.speedup(record.plan.judged());
         let remark = match (role, judged) {
             (Role::Control, _) => {
@@ -101,7 +102,8 @@ fn gate(figures: &Figures) -> &'static str {
 fn parity(summary: &Summary) -> Section {
     let row = |figures: &Figures| {
         let parity = figures.log.parity.as_ref()?;
-        let (distance, flips) = (Distance::over(&parity.reference_rows), parity.router_flips.as_ref());
+        let distance = Distance::over(&parity.reference_rows);
+        let flips = parity.router_flips.as_ref();
         let local = parity.local.as_ref();
         Some([
             figures.title.clone(),
@@ -148,7 +150,8 @@ fn quality(summary: &Summary) -> Section {
     let row = |figures: &Figures| {
         let quality = figures.quality.as_ref()?;
         let perplexity = format!("{:.3} ± {:.3}", quality.perplexity, quality.standard_error);
-        let (kl, top1) = (cell(quality.mean_kl, number), cell(quality.top1, percent));
+        let kl = cell(quality.mean_kl, number);
+        let top1 = cell(quality.top1, percent);
         Some([figures.title.clone(), perplexity, kl, top1, quality.tokens.to_string()])
     };
     Section {
@@ -289,7 +292,9 @@ fn arms(summary: &Summary) -> Section {
         object.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), text(value))).collect()
     };
     let row = |figures: &Figures| {
-        let (arm, inputs, baseline) = (figures.arm, figures.inputs, &summary.groups[figures.comparison][0]);
+        let arm = figures.arm;
+        let inputs = figures.inputs;
+        let baseline = &summary.groups[figures.comparison][0];
         let beyond = |own: &Value, known: &Value| {
             let known = pairs(known);
             describe(&Vec::from_iter(pairs(own).into_iter().filter(|pair| !known.contains(pair))))
@@ -311,8 +316,12 @@ fn arms(summary: &Summary) -> Section {
 fn setup(summary: &Summary) -> Section {
     let row = |arms: &Vec<Figures>| {
         let record = arms[0].record;
-        let (host, build, work) = (&record.host, &record.host.build, &record.plan.workload);
-        let (memory, isa, speed) = (size(host.memory_bytes as f64), host.isa.join(" "), number(host.memory_gb_per_s));
+        let host = &record.host;
+        let build = &record.host.build;
+        let work = &record.plan.workload;
+        let memory = size(host.memory_bytes as f64);
+        let isa = host.isa.join(" ");
+        let speed = number(host.memory_gb_per_s);
         [
             record.labelled(&record.plan.experiment),
             format!("{} + {} of {}", work.prompt_tokens, work.decode_tokens, record.tokens_origin),

@@ -97,7 +97,9 @@ impl<'a> Summary<'a> {
 
 impl<'a> Figures<'a> {
     fn of(record: &'a Record, comparison: usize, index: usize) -> Self {
-        let (arm, log, inputs) = (&record.plan.arms[index], &record.logs[index], &record.inputs[index]);
+        let arm = &record.plan.arms[index];
+        let log = &record.logs[index];
+        let inputs = &record.inputs[index];
         let passes = record.timed(index);
         let typical = |figure: &dyn Fn(&Pass) -> Option<f64>| median(passes.iter().filter_map(figure));
         let [decode_tps, prefill_tps] = Phase::BOTH.map(|phase| typical(&|pass| pass.bench.speed(phase)));

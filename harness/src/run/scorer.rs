@@ -22,7 +22,9 @@ impl<'a> Scorer<'a> {
     }
 
     pub fn score(&mut self, stage: &mut Stage, arm: usize) -> Attempt<Chunk> {
-        let (setup, prompt, fed) = (self.setup, self.tokens.len() / 2 + 1, &self.tokens[..self.tokens.len() - 1]);
+        let setup = self.setup;
+        let prompt = self.tokens.len() / 2 + 1;
+        let fed = &self.tokens[..self.tokens.len() - 1];
         let mut take = |arm, folder| trial::in_one_batch(stage, setup, arm, fed, prompt, folder);
         if self.baseline.is_none() && setup.plan.arms[0].gate.is_some() {
             self.baseline = Some(take(0, "baseline")?.join(LOGITS));
@@ -36,7 +38,8 @@ impl<'a> Scorer<'a> {
         let vocab = setup.models[0].vocab;
         let mut actual = Logits::open(&own, vocab)?;
         let mut expected = baseline.filter(|_| arm > 0).map(|path| Logits::open(path, vocab)).transpose()?;
-        let (mut chunk, mut kl) = (Chunk::default(), 0.0);
+        let mut chunk = Chunk::default();
+        let mut kl = 0.0;
         for &next in &self.tokens[prompt..] {
             let logits = actual.next_row()?;
             let surprise = log_sum_exp(logits) - f64::from(logits[next as usize]);

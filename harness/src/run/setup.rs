@@ -275,7 +275,8 @@ impl Finder<'_> {
 
     /// The text in whole chunks, cut as `llama-perplexity` cuts it.
     fn quality_chunks(&mut self, plan: &Comparison) -> Result<Vec<Vec<u32>>> {
-        let (quality, spec) = (&plan.quality, &plan.arms[0].model);
+        let quality = &plan.quality;
+        let spec = &plan.arms[0].model;
         let Some(file) = &quality.text_file else { return Ok(Vec::new()) };
         let tokenizer = Tokenizer::for_model(&self.open(spec)?.model.gguf, None)?;
         let ids = tokenizer.encode_file(&self.dir.join(file), quality.context.saturating_mul(quality.chunks))?;

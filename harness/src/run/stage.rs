@@ -74,7 +74,8 @@ impl<'a> Stage<'a> {
     /// Caps the memory and empties or fills the page cache, as an arm asks. Returns whether its model fits.
     /// One that does not is warm in whatever state the pass before left it.
     pub fn set(&mut self, setup: &Setup, index: usize) -> Result<bool> {
-        let (arm, model) = (&setup.plan.arms[index], &setup.models[index]);
+        let arm = &setup.plan.arms[index];
+        let model = &setup.models[index];
         self.cap_memory(arm.machine_memory)?;
         let fits = model.inputs.model_bytes < available_memory() / 10 * 9;
         match arm.start {

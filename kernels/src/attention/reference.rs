@@ -6,8 +6,10 @@ use crate::{Isa, Pool, math};
 
 pub fn attend(pool: &mut Pool, _: Isa, queries: &Queries, cache: &KvCache, out: &mut [f32]) {
     pool.for_chunks(out, cache.head_size, |index, out| {
-        let (token, head) = (index / queries.heads, index % queries.heads);
-        let (query, kv_head) = (queries.head(token, head, cache.head_size), head / (queries.heads / cache.heads));
+        let token = index / queries.heads;
+        let head = index % queries.heads;
+        let query = queries.head(token, head, cache.head_size);
+        let kv_head = head / (queries.heads / cache.heads);
         let score = |position| {
             let products = query.iter().enumerate().map(|(i, element)| element * cache.key(position, kv_head, i));
             products.sum::<f32>() * queries.scale

@@ -10,7 +10,8 @@ use crate::{Isa, Pool};
 const RUN: usize = 256;
 
 pub fn attend(pool: &mut Pool, isa: Isa, queries: &Queries, cache: &KvCache, out: &mut [f32]) {
-    let (blocks, runs) = (Block::count(queries, cache), (queries.position + queries.tokens).div_ceil(RUN));
+    let blocks = Block::count(queries, cache);
+    let runs = (queries.position + queries.tokens).div_ceil(RUN);
     let positions = |run: usize| run * RUN..(run + 1) * RUN;
     let mut shared: Vec<Partial> = Vec::new();
     if runs > 1 && blocks < 4 * pool.threads() {
@@ -22,7 +23,8 @@ pub fn attend(pool: &mut Pool, isa: Isa, queries: &Queries, cache: &KvCache, out
     let out = Disjoint::new(out);
     pool.run(blocks, |index| {
         let block = Block::new(isa, queries, cache, index);
-        let (mut total, mut partial) = (Partial::default(), Partial::default());
+        let mut total = Partial::default();
+        let mut partial = Partial::default();
         block.attend(0..0, &mut total);
         for run in 0..block.end().div_ceil(RUN) {
             let part = shared.get(index * runs + run).unwrap_or_else(|| {

@@ -55,7 +55,8 @@ impl<'a> Block<'a> {
         let first = index % per_head * each;
         let tokens = first..queries.tokens.min(first + each);
         let group = queries.heads / cache.heads;
-        let (kv_head, mut scaled) = (index / per_head, Vec::with_capacity(tokens.len() * group * cache.head_size));
+        let kv_head = index / per_head;
+        let mut scaled = Vec::with_capacity(tokens.len() * group * cache.head_size);
         for token in tokens.clone() {
             let heads = &queries.values[token * queries.stride + kv_head * group * cache.head_size..]
                 [..group * cache.head_size];
@@ -125,7 +126,8 @@ impl<'a> Block<'a> {
         let size = self.cache.head_size;
         let results = partial.values.chunks_exact(self.cache.value_stride()).zip(&partial.totals);
         for ((token, head), (values, total)) in self.rows().zip(results) {
-            let (start, inverse) = ((token * self.queries.heads + head) * size, 1.0 / math::sum(total));
+            let start = (token * self.queries.heads + head) * size;
+            let inverse = 1.0 / math::sum(total);
             // SAFETY: a token's head belongs to one block.
             let out = unsafe { out.get(start..start + size) };
             out.iter_mut().zip(values).for_each(|(out, value)| *out = value * inverse);
@@ -148,7 +150,9 @@ impl Partial {
     /// Turns a row's `visible` scores into weights, and rescales what it has so far if one is the new largest.
     #[inline(always)]
     fn absorb<S: Simd>(&mut self, s: S, row: usize, stride: usize, visible: usize) {
-        let (scores, totals, before) = (&mut self.scores[row], &mut self.totals[row], self.largest[row]);
+        let scores = &mut self.scores[row];
+        let totals = &mut self.totals[row];
+        let before = self.largest[row];
         if visible < TILE {
             for (position, score) in (0..).zip(scores.iter_mut()) {
                 *score = if position < visible as u32 { *score } else { f32::NEG_INFINITY };
@@ -182,7 +186,8 @@ impl Partial {
         let stride = self.values.len() / self.totals.len();
         with_simd!(isa, s => for row in 0..self.totals.len() {
             let largest = self.largest[row].max(later.largest[row]);
-            let (old, new) = (math::exp(self.largest[row] - largest), math::exp(later.largest[row] - largest));
+            let old = math::exp(self.largest[row] - largest);
+            let new = math::exp(later.largest[row] - largest);
             self.largest[row] = largest;
             blend(s, &mut self.totals[row], old, &later.totals[row], new);
             blend(s, &mut self.values[row * stride..][..stride], old, &later.values[row * stride..], new);
@@ -234,10 +239,12 @@ fn multiply<S: Simd, E: Element>(
     next: &mut *const E,
     out: &mut [f32],
 ) {
-    let (rows, mut row) = (out.len() / operand.stride, 0);
+    let rows = out.len() / operand.stride;
+    let mut row = 0;
     let mut ahead = *next;
     while row < rows {
-        let (factors, out) = (&factors[row * factor_stride..], &mut out[row * operand.stride..]);
+        let factors = &factors[row * factor_stride..];
+        let out = &mut out[row * operand.stride..];
         row += match rows - row {
             4.. if S::REGISTERS >= 32 => across::<S, E, 4, 4>(s, factors, factor_stride, operand, ahead, out),
             4.. => across::<S, E, 4, 2>(s, factors, factor_stride, operand, ahead, out),

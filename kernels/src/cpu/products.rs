@@ -113,9 +113,11 @@ impl Multiplier {
     /// # Safety
     /// No two rows of `products`, of one or of several, may be written to the same place.
     pub unsafe fn run(&mut self, Kernel { project, activations }: Kernel, products: &[Product]) {
-        let (mut tiles, mut tasks) = (Vec::with_capacity(products.len()), 0);
+        let mut tiles = Vec::with_capacity(products.len());
+        let mut tasks = 0;
         for product in products {
-            let (weights, tokens) = (product.weights, product.from.len());
+            let weights = product.weights;
+            let tokens = product.from.len();
             let task_rows = task_rows(weights, tokens);
             let count = tokens.div_ceil(MAX_TOKENS);
             for index in 0..count {

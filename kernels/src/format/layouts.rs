@@ -132,7 +132,8 @@ layout! {
     /// A factor, a word of fifth bits, then 32 nibbles.
     Q5_0 { LEN: usize = 32, BYTES: usize = 22, BITS: u32 = 5, FACTORS: &[usize] = &[0] }
     |s, block, emit| {
-        let (head, low) = (block.words4(0), nibbles(block, 6));
+        let head = block.words4(0);
+        let low = nibbles(block, 6);
         let fifths = s.or(s.shr(head[0], 16), s.shl(head[1], 16));
         // The product puts bit j of a nibble at bit 4 of byte j.
         let codes = each!(i => {
@@ -178,7 +179,9 @@ layout! {
     /// A plane of third bits, two planes of 2-bit codes, sixteen 6-bit scales in 12 bytes, a factor.
     Q3_K { LEN: usize = 256, BYTES: usize = 110, BITS: u32 = 3, HALVES: bool = true, FACTORS: &[usize] = &[108] }
     |s, block, emit| {
-        let (thirds, packed, factor) = (block.words8(0), block.words4(92), s.halves(block.words4(94)[3])[1]);
+        let thirds = block.words8(0);
+        let packed = block.words4(92);
+        let factor = s.halves(block.words4(94)[3])[1];
         let scales: [_; 4] = each!(i => s.or(bits(s, packed[1 + i % 2], i / 2 * 4, 4, 0), bits(s, packed[3], 2 * i, 2, 4)));
         unrolled!(plane in [0, 1] {
             let words = block.words8(32 + 32 * plane);
@@ -211,7 +214,8 @@ layout! {
     /// [`SixBitScales`], a plane of fifth bits, then four planes of nibbles.
     Q5_K { LEN: usize = 256, BYTES: usize = 176, BITS: u32 = 5, FACTORS: &[usize] = &[0, 2] }
     |s, block, emit| {
-        let (scales, fifths) = (SixBitScales::read(block), block.words8(16));
+        let scales = SixBitScales::read(block);
+        let fifths = block.words8(16);
         unrolled!(plane in [0, 1, 2, 3] {
             let words = block.words8(48 + 32 * plane);
             unrolled!(part in [0, 1] {
@@ -227,9 +231,11 @@ layout! {
     /// Four planes of nibbles, two planes of upper bit pairs, sixteen signed scales, a factor.
     Q6_K { LEN: usize = 256, BYTES: usize = 210, BITS: u32 = 6, HALVES: bool = true, FACTORS: &[usize] = &[208] }
     |s, block, emit| {
-        let (scales, factor) = (block.words4(192), s.halves(block.words4(194)[3])[1]);
+        let scales = block.words4(192);
+        let factor = s.halves(block.words4(194)[3])[1];
         unrolled!(plane in [0, 1] {
-            let (low, high) = ([block.words8(64 * plane), block.words8(64 * plane + 32)], block.words8(128 + 32 * plane));
+            let low = [block.words8(64 * plane), block.words8(64 * plane + 32)];
+            let high = block.words8(128 + 32 * plane);
             unrolled!(part in [0, 1, 2, 3] {
                 let index = 4 * plane + part;
                 let codes = each!(i => s.or(bits(s, low[part % 2][i], part / 2 * 4, 4, 0), bits(s, high[i], 2 * part, 2, 4)));

@@ -80,7 +80,8 @@ impl<S: Simd> Panel<'_, S> {
         let s = self.simd;
         match format {
             Format::F32 | Format::F16 | Format::BF16 => {
-                let (size, runs) = (format.block_bytes(), out.as_chunks_mut::<8>().0);
+                let size = format.block_bytes();
+                let runs = out.as_chunks_mut::<8>().0;
                 for (index, runs) in runs.chunks_exact_mut(4 / size).enumerate() {
                     let words = self.words8(size * column + 32 * index);
                     runs[0] = float_run(s, format, &words, 0);

@@ -36,7 +36,8 @@ pub(super) fn stands_in() -> bool {
 fn compile(source: &str) -> Result<Library> {
     let failed = |cause: std::io::Error| Error(format!("clang++: {cause}"));
     let folder = tempfile::tempdir().map_err(failed)?;
-    let (input, output) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
+    let input = folder.path().join("kernel.cpp");
+    let output = folder.path().join("kernel.so");
     // C++ lets only a static variable have an address space.
     let source = source.replace("threadgroup type name[", "alignas(16) static threadgroup type name[");
     std::fs::write(&input, source + "#include <fibers.cpp>\n").map_err(failed)?;
@@ -56,7 +57,7 @@ fn compile(source: &str) -> Result<Library> {
 }
 
 #[derive(Default)]
-pub(super) struct Emulator {
+pub struct Emulator {
     /// The compute capability to compile for, such as 90. `None` stands for Metal.
     architecture: Option<i32>,
     kernels: Vec<Dispatch>,

@@ -77,7 +77,8 @@ fn define(text: &mut String, macros: &[(&str, impl std::fmt::Display)]) {
 /// The device's prelude, and the constants of a model.
 pub fn preamble(device: Device, shape: &Shape, kv_type: KvType) -> String {
     let prelude = if device == Device::Metal { include_str!("source/metal.h") } else { include_str!("source/cuda.h") };
-    let (mut text, mixture) = (prelude.to_string(), &shape.mixture);
+    let mut text = prelude.to_string();
+    let mixture = &shape.mixture;
     let counts = [
         ("HIDDEN", shape.hidden),
         ("PAGE", PAGE),

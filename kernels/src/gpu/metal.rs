@@ -78,7 +78,8 @@ impl Metal {
     ) -> Result<Address> {
         let limit = self.device.maxBufferLength();
         let Some(buffer) = (bytes <= limit).then(|| make(self)).flatten() else {
-            let (mib, limit) = (bytes.div_ceil(1 << 20), limit >> 20);
+            let mib = bytes.div_ceil(1 << 20);
+            let limit = limit >> 20;
             return Err(Error(format!(
                 "Metal cannot make a buffer of {mib} MiB (at most {limit}); lower `gpu-memory`"
             )));
@@ -181,7 +182,8 @@ impl Driver for Metal {
         let mut rest = &order[..];
         while let Some((_, first)) = rest.first() {
             let joins = |pair: &&[(usize, &Matrix)]| {
-                let (last, next) = (pair[0].1, pair[1].1);
+                let last = pair[0].1;
+                let next = pair[1].1;
                 Arc::ptr_eq(&last.memory, &next.memory)
                     && next.offset <= last.span().end + PAGE
                     && next.span().end - first.offset <= limit

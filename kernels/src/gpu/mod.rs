@@ -6,7 +6,7 @@ mod backend;
 mod buffers;
 mod cuda;
 mod driver;
-#[cfg(any(test, feature = "emulator"))]
+#[cfg(feature = "emulator")]
 pub mod emulator;
 mod experts;
 mod kernel;
@@ -18,8 +18,6 @@ mod queue;
 mod routing;
 mod state;
 mod step;
-#[cfg(test)]
-mod tests;
 mod tiling;
 mod variants;
 mod weights;
@@ -31,10 +29,18 @@ pub use driver::Room;
 pub use pages::{SLAB_PAGES, page_bytes};
 pub(crate) use variants::{ATTENTIONS, PROJECTIONS, ROUTINGS, offered};
 
-fn connect(device: Device) -> Result<Box<dyn Driver>> {
+/// For tests, which put a back end together over a driver of their choice.
+#[cfg(feature = "emulator")]
+pub mod parts {
+    pub use super::driver::Driver;
+    pub use super::kernel::{Kernel, Program, preamble};
+    pub use super::state::Gpu;
+}
+
+pub fn connect(device: Device) -> Result<Box<dyn Driver>> {
     let driver: Result<Box<dyn Driver>> = match device {
         Device::Cuda => cuda::Cuda::new().map(|driver| Box::new(driver) as _),
-        #[cfg(any(test, feature = "emulator"))]
+        #[cfg(feature = "emulator")]
         Device::Metal if emulator::stands_in() => Ok(emulator::Emulator::boxed(None)),
         #[cfg(target_os = "macos")]
         Device::Metal => metal::Metal::new().map(|driver| Box::new(driver) as _),
@@ -44,7 +50,7 @@ fn connect(device: Device) -> Result<Box<dyn Driver>> {
 }
 
 /// Whether the machine has such a GPU. It may still lack a compiler or the memory to start.
-pub(crate) fn is_present(device: Device) -> bool {
+pub fn is_present(device: Device) -> bool {
     if device == Device::Cuda { cuda::is_present() } else { connect(device).is_ok() }
 }
 

@@ -78,7 +78,9 @@ impl<'a> Product<'a> {
 
 pub fn format_macros(like: &Matrix) -> [(&'static str, usize); 4] {
     let format = like.format;
-    let (id, len, bytes) = (format.id() as usize, format.block_len(), format.block_bytes());
+    let id = format.id() as usize;
+    let len = format.block_len();
+    let bytes = format.block_bytes();
     [("FORMAT", id), ("BLOCK_LEN", len), ("BLOCK_BYTES", bytes), ("COLUMNS", like.columns)]
 }
 
@@ -111,7 +113,8 @@ impl Gpu {
 
     /// The kernel and form for a product, which are noted as having run.
     fn method(&mut self, product: &Product) -> (Program, Form) {
-        let (like, is_router) = (product.like, product.role == Role::Router);
+        let like = product.like;
+        let is_router = product.role == Role::Router;
         let (setting, chosen) = if product.role == Role::Ffn {
             ("ffn-vector", self.chosen.ffn)
         } else {
@@ -138,7 +141,8 @@ impl Gpu {
         let (program, form) = self.method(&product);
         let matrices = if then == Then::Gate { 2 } else { 1 };
         // A router has few rows, so more lanes share each.
-        let (rows, lanes) = (matrices * like.rows, if product.role == Role::Router { 128 } else { 32 });
+        let rows = matrices * like.rows;
+        let lanes = if product.role == Role::Router { 128 } else { 32 };
         let single = |blocks| Tiling::single(lanes, rows, blocks, self.ring(like, form, like.columns));
         let tiling = match (program, tiles) {
             (Program::ProductReference, _) => Tiling::reference(matrices),
@@ -195,7 +199,8 @@ impl Gpu {
 
     /// Uploads tiles of up to `tokens` branches, then the branches. Returns the number of tiles.
     fn send_list(&mut self, experts: &[(Pair, &[u32])], tokens: usize) -> Result<usize> {
-        let (mut tiles, mut order) = (Vec::new(), Vec::new());
+        let mut tiles = Vec::new();
+        let mut order = Vec::new();
         for (pair, branches) in experts {
             for run in branches.chunks(tokens) {
                 tiles.push(pair.tile(order.len(), run.len()));

@@ -63,7 +63,8 @@ impl Queue {
     }
 
     pub fn launch(&mut self, kernel: Kernel, grid: [usize; 3], values: impl Pod) -> Result<()> {
-        let (threads, next) = (kernel.threads as u32, self.kernels.len());
+        let threads = kernel.threads as u32;
+        let next = self.kernels.len();
         let kernel = *self.kernels.entry(kernel).or_insert_with_key(|kernel| {
             self.uncompiled.push(kernel.text(&self.preamble));
             next

@@ -33,7 +33,7 @@ pub struct Input {
 /// What has run so far.
 #[derive(Default)]
 pub struct Ran {
-    pub formats: FormatsSeen,
+    pub(super) formats: FormatsSeen,
     /// By setting.
     pub prompts: BTreeMap<&'static str, TensorUse>,
     pub ignored_a_split: bool,

@@ -26,7 +26,8 @@ impl Weights {
         if !self.unplaced.is_empty() {
             let addresses = driver.place(&self.unplaced)?;
             for (matrix, address) in self.unplaced.drain(..).zip(addresses) {
-                let (start, bytes) = (matrix.bytes().as_ptr().addr(), matrix.size());
+                let start = matrix.bytes().as_ptr().addr();
+                let bytes = matrix.size();
                 self.regions.insert(start, Region { bytes, address, _memory: matrix.memory });
             }
         }

@@ -20,8 +20,10 @@ fn add_run<S: Simd>(s: S, total: S::Floats, weights: &[S::Floats; 8], inputs: &[
 pub fn one_token_of_floats<S: Simd>(panel: Panel<S>, format: Format, inputs: &[f32], ahead: Ahead) -> S::Floats {
     #[inline(always)]
     fn sum<S: Simd>(panel: Panel<S>, format: Format, inputs: &[f32], ahead: Ahead) -> S::Floats {
-        let (s, runs) = (panel.simd, if format == Format::F32 { 1 } else { 2 });
-        let (mut total, mut ahead) = (s.float(0.0), ahead.by(32 * S::LANES));
+        let s = panel.simd;
+        let runs = if format == Format::F32 { 1 } else { 2 };
+        let mut total = s.float(0.0);
+        let mut ahead = ahead.by(32 * S::LANES);
         for (index, inputs) in inputs.chunks_exact(8 * runs).enumerate() {
             let mut words = panel.words8(32 * index);
             ahead.advance_with(s, &mut words);
@@ -49,7 +51,8 @@ pub fn multiply_floats<S: Simd, const P: usize>(
     ahead: &mut Ahead,
     totals: &mut [[S::Floats; P]],
 ) {
-    let (s, tokens) = (panels[0].simd, totals.len());
+    let s = panels[0].simd;
+    let tokens = totals.len();
     // Float rows go a group at a time, which keeps the prefetches evenly spaced.
     let width = if format.is_quantized() { STRIP } else { GROUP };
     s.enable(

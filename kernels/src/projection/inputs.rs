@@ -51,7 +51,8 @@ impl Quantized {
         }
         let largest = s.max(s.max(largest[0], largest[1]), s.max(largest[2], largest[3]));
         let spoiled = s.add(s.add(spoiled[0], spoiled[1]), s.add(spoiled[2], spoiled[3]));
-        let (inverse, scale) = (s.div(s.float(127.0), s.max(largest, s.float(1e-36))), s.div(largest, s.float(127.0)));
+        let inverse = s.div(s.float(127.0), s.max(largest, s.float(1e-36)));
+        let scale = s.div(largest, s.float(127.0));
 
         // The fields of `Quantized` in their order, each with a value for every lane.
         let (mut fields, mut sums) = ([[0.0; 16]; 12], [s.float(0.0); 2]);

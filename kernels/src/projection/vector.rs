@@ -11,7 +11,7 @@ use crate::format::panel::{GROUP, Group, Panel, STRIP};
 use crate::simd::{Simd, each, with_simd};
 use crate::{Format, Isa};
 
-/// Up to here, keeping a group in registers gains more than a second panel does.
+/// Up to here, keeping a group in registers gains more than a second panel or a buffer of groups does.
 const FEW_TOKENS: usize = 16;
 
 pub fn project(isa: Isa, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
@@ -36,9 +36,12 @@ fn by_shape<S: Simd>(s: S, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
 /// Walks down the rows, `P` panels at a time.
 #[inline(always)]
 fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
-    let (format, rows, height) = (weights.format, weights.rows(), P * S::LANES);
+    let format = weights.format;
+    let rows = weights.rows();
+    let height = P * S::LANES;
     let columns = weights.columns.next_multiple_of(GROUP);
-    let (row_bytes, stride) = (weights.row_bytes(), format.bytes(columns));
+    let row_bytes = weights.row_bytes();
+    let stride = format.bytes(columns);
     let mut padded = Vec::new();
     let next = if weights.next.is_empty() { weights.bytes } else { weights.next };
     let ahead = Ahead::new(next.as_ptr(), weights.bytes.len(), stride * height / (columns / GROUP));
@@ -61,7 +64,7 @@ fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, o
         } else if P == 1 && inputs.tokens == 1 {
             totals[0][0] =
                 with_layout!(format, L => one_token::<S, L>(panels[0], &inputs.quantized, ahead), else unreachable!());
-        } else if P == 1 && S::REGISTERS >= 32 {
+        } else if P == 1 && (S::REGISTERS >= 32 || inputs.tokens <= FEW_TOKENS) {
             let totals = totals.as_flattened_mut().as_chunks_mut().0;
             with_layout!(format, L => few_tokens::<S, L>(panels[0], &inputs.quantized, ahead, totals), else unreachable!());
         } else {
@@ -181,7 +184,7 @@ fn one_token<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: A
     )
 }
 
-/// For a short prompt, a check of guesses, or an expert's share of a longer prompt.
+/// For several sequences, a short prompt, a check of guesses, or an expert's share of a longer prompt.
 #[inline(never)]
 fn few_tokens<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: Ahead, totals: &mut [[S::Floats; 1]]) {
     let s = panel.simd;
@@ -210,7 +213,8 @@ fn many_tokens<S: Simd, L: Layout, const P: usize>(
     ahead: Ahead,
     totals: &mut [[S::Floats; P]],
 ) {
-    let (s, tokens) = (panels[0].simd, totals.len());
+    let s = panels[0].simd;
+    let tokens = totals.len();
     s.enable(
         #[inline(always)]
         move || {

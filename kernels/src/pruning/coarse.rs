@@ -41,7 +41,8 @@ impl Coarse {
     /// The head's rows must be whole groups.
     pub fn new(pool: &mut Pool, isa: Isa, head: &Matrix, frame: Frame, grade: Grade) -> Result<Coarse> {
         let (mut panels, mut squares) = (Floats::huge(grade.bytes(head) / 4)?, vec![0.0; head.rows.div_ceil(TASK)]);
-        let (task_words, words) = (TASK * grade.row_words(head.columns), Disjoint::new(&mut panels));
+        let task_words = TASK * grade.row_words(head.columns);
+        let words = Disjoint::new(&mut panels);
         let inverses = Vec::from_iter(frame.spreads.iter().map(|spread| spread.recip()));
         pool.for_chunks(&mut squares, 1, |task, square| {
             // SAFETY: each task has its own words.
@@ -64,7 +65,9 @@ impl Coarse {
     /// Sets `out` to no less than what a projection kernel gives for each row, times `scale`, or to NaN.
     /// Returns some rows that include the one with the highest estimate.
     pub fn bound(&self, pool: &mut Pool, input: &[f32], scale: f32, out: &mut [f32]) -> Range<usize> {
-        let (standard, mut inputs, columns) = (self.frame.standard_input(input), Inputs::default(), input.len());
+        let standard = self.frame.standard_input(input);
+        let mut inputs = Inputs::default();
+        let columns = input.len();
         inputs.gather(self.isa, Activations::Q8, &standard, columns, &[0]);
         let rounded = inputs.first_token(columns);
         let rounded_length = length(rounded.iter().copied());
@@ -79,7 +82,8 @@ impl Coarse {
             per_step: (columns as f32).sqrt() / self.grade.step * (miss + 16.0 * rounding * (rounded_length + miss)),
             margin: rounding * self.magnitude * lengths + f32::MIN_POSITIVE,
         };
-        let (rows, task_words) = (out.len(), TASK * self.grade.row_words(columns));
+        let rows = out.len();
+        let task_words = TASK * self.grade.row_words(columns);
         let (mut highest, out) = (vec![0.0; rows.div_ceil(TASK)], Disjoint::new(out));
         pool.for_chunks(&mut highest, 1, |task, highest| {
             let (panels, mut bounds) = (&self.panels[task * task_words..][..task_words], [0.0; TASK]);

@@ -20,13 +20,16 @@ pub fn encode<S: Simd>(
     grade: Grade,
     out: &mut [f32],
 ) -> f32 {
-    let (columns, zero) = (inverses.len(), s.float(0.0));
+    let columns = inverses.len();
+    let zero = s.float(0.0);
     let (mut standard, mut largest, row_bytes) = (vec![zero; columns], zero, format.bytes(columns));
     let outs = out.chunks_exact_mut(S::LANES * grade.row_words(columns));
     for (rows, out) in rows.chunks_exact(S::LANES * row_bytes).zip(outs) {
         let panel = Panel::new(s, rows, row_bytes);
         let mut ahead = Ahead::new(rows.as_ptr_range().end, rows.len(), rows.len() / (columns / GROUP));
-        let (mut centred, mut squares, mut raw_squares) = (zero, zero, offset_squares(panel, format, columns));
+        let mut centred = zero;
+        let mut squares = zero;
+        let mut raw_squares = offset_squares(panel, format, columns);
         for (first, strip) in (0..).step_by(STRIP).zip(standard.chunks_mut(STRIP)) {
             panel.dequantize(format, first, strip);
             for (first, group) in (first..).step_by(GROUP).zip(strip.as_chunks_mut::<GROUP>().0) {
@@ -72,8 +75,10 @@ fn encode_group<S: Simd>(
     grade: Grade,
     out: &mut [f32],
 ) -> S::Floats {
-    let (middle, minus) = (grade.middle(), s.float(-1.0));
-    let (inverse, back) = (s.div(minus, s.max(s.float(1e-30), step)), s.mul(step, minus));
+    let middle = grade.middle();
+    let minus = s.float(-1.0);
+    let inverse = s.div(minus, s.max(s.float(1e-30), step));
+    let back = s.mul(step, minus);
     let (mut codes, mut errors) = ([s.word(0); 8], [s.float(0.0); 4]);
     for (word, values) in codes.iter_mut().zip(values.as_chunks::<4>().0) {
         // Clamped at the top while it is negated, since vectors have only `max`.
@@ -101,7 +106,8 @@ fn encode_group<S: Simd>(
 /// A block's offsets cancel against its codes, so they add to the rounding of a product and not to its size.
 #[inline(always)]
 fn offset_squares<S: Simd>(panel: Panel<S>, format: Format, columns: usize) -> S::Floats {
-    let (s, mut sum) = (panel.simd, panel.simd.float(0.0));
+    let s = panel.simd;
+    let mut sum = panel.simd.float(0.0);
     with_layout!(format, L => for block in 0..columns / L::LEN {
         L::unpack(panel.block::<L>(block), #[inline(always)] |_, group| {
             let [low, high] = group.offsets;

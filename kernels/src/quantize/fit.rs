@@ -50,7 +50,8 @@ impl<const G: usize, const N: usize> Groups<G, N> {
         let x: [[f32; G]; N] = from_fn(|i| from_fn(|g| values[g * N + i]));
         let rms = Self::sum(|i, g| x[i][g] * x[i][g]).map(|squares| (squares / N as f32).sqrt());
         let cost: [[f32; G]; N] = from_fn(|i| from_fn(|g| rms[g] + x[i][g].abs()));
-        let (total_cost, total_x) = (Self::sum(|i, g| cost[i][g]), Self::sum(|i, g| cost[i][g] * x[i][g]));
+        let total_cost = Self::sum(|i, g| cost[i][g]);
+        let total_x = Self::sum(|i, g| cost[i][g] * x[i][g]);
         Self { x, cost, total_cost, total_x, lowest: f32::from(*codes.start()), highest: f32::from(*codes.end()) }
     }
 
@@ -86,14 +87,17 @@ impl<const G: usize, const N: usize> Groups<G, N> {
 
     /// A grid whose scales and minimums are multiples in `counts`, each rounded the way that errs less.
     pub fn fit_multiples(&self, counts: RangeInclusive<i8>) -> (Multiples<G>, Multiples<G>, Grid<G>) {
-        let (first, last) = (f32::from(*counts.start()), f32::from(*counts.end()));
+        let first = f32::from(*counts.start());
+        let last = f32::from(*counts.end());
         let unit_of = |values: &[f32; G]| {
             let extreme = values.iter().fold(0.0f32, |most, &v| if v.abs() > most.abs() { v } else { most });
             Multiples { unit: f16::from_f32(extreme / if first < 0.0 { first } else { last }), counts: [0; G] }
         };
         let ideal = self.fit();
-        let (mut scales, mut mins) = (unit_of(&ideal.scale), unit_of(&ideal.min));
-        let (scale_unit, min_unit) = (scales.unit.to_f32(), mins.unit.to_f32());
+        let mut scales = unit_of(&ideal.scale);
+        let mut mins = unit_of(&ideal.min);
+        let scale_unit = scales.unit.to_f32();
+        let min_unit = mins.unit.to_f32();
         let (mut best, mut least) = (Grid { scale: [0.0; G], min: [0.0; G] }, [f32::INFINITY; G]);
         let nudges = [(-0.5, -0.5), (0.5, 0.5), (-0.5, 0.5), (0.5, -0.5)];
         for (scale_nudge, min_nudge) in &nudges[..if self.has_min() { 4 } else { 2 }] {
@@ -162,7 +166,8 @@ impl<const G: usize, const N: usize> Groups<G, N> {
     /// The weighted squared error, less a term that no grid changes.
     fn error(&self, grid: &Grid<G>, sums: &Moments<G>) -> [f32; G] {
         from_fn(|g| {
-            let (scale, min) = (grid.scale[g], grid.min[g]);
+            let scale = grid.scale[g];
+            let min = grid.min[g];
             scale * (scale * sums.qq[g] - 2.0 * (sums.qx[g] + min * sums.q[g]))
                 + min * (min * self.total_cost[g] + 2.0 * self.total_x[g])
         })

@@ -16,7 +16,8 @@ const fn roots<const N: usize>(degree: u32) -> [u32; N] {
             divisor += 1;
         }
         if divisor == prime {
-            let (mut root, mut bit) = (0u128, 1 << 36);
+            let mut root = 0u128;
+            let mut bit = 1 << 36;
             while bit > 0 {
                 root |= if (root | bit).pow(degree) <= prime << (32 * degree) { bit } else { 0 };
                 bit >>= 1;
@@ -131,7 +132,8 @@ fn sixteen_at_once(leaves: &[[u8; LEAF]], out: &mut Vec<Hash>) -> usize {
 #[inline]
 fn zip_halves(rows: [__m512i; 16]) -> [__m512i; 16] {
     let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    let (picks, mut out) = ([low, _mm512_add_epi32(low, _mm512_set1_epi32(8))], rows);
+    let picks = [low, _mm512_add_epi32(low, _mm512_set1_epi32(8))];
+    let mut out = rows;
     sixteen_times!(row, { out[row] = _mm512_permutex2var_epi32(rows[row / 2], picks[row % 2], rows[row / 2 + 8]) });
     out
 }

@@ -21,7 +21,8 @@ impl Avx2 {
         let run = (i16::MAX as usize / (2 * 127 * ((1 << bits) - 1))).min(codes.len());
         // SAFETY: `self` proves AVX2.
         unsafe {
-            let (mut wide, mut narrow) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            let mut wide = _mm256_setzero_si256();
+            let mut narrow = _mm256_setzero_si256();
             for index in 0..codes.len() {
                 narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(codes[index], self.word(inputs[index])));
                 if (index + 1) % run == 0 {
@@ -58,8 +59,10 @@ impl Simd for Avx2 {
         unsafe {
             let [a, b, c, d] =
                 each!(row => _mm256_loadu2_m128i(first.add((row + 4) * stride).cast(), first.add(row * stride).cast()));
-            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            let ab_low = _mm256_unpacklo_epi32(a, b);
+            let ab_high = _mm256_unpackhi_epi32(a, b);
+            let cd_low = _mm256_unpacklo_epi32(c, d);
+            let cd_high = _mm256_unpackhi_epi32(c, d);
             [
                 _mm256_unpacklo_epi64(ab_low, cd_low),
                 _mm256_unpackhi_epi64(ab_low, cd_low),
@@ -78,7 +81,8 @@ impl Simd for Avx2 {
         let nibbles = self.word(0x0f0f_0f0f);
         let low: [_; 8] = each!(index => self.and(codes[index], nibbles));
         let high: [_; 8] = each!(index => self.and(self.shr(codes[index], 4), nibbles));
-        let (low, high) = (self.narrow_dot(4, &low, inputs), self.narrow_dot(4, &high, inputs));
+        let low = self.narrow_dot(4, &low, inputs);
+        let high = self.narrow_dot(4, &high, inputs);
         self.mul_add(self.convert(high), self.float(16.0), self.convert(low))
     }
 

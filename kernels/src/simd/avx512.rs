@@ -24,8 +24,10 @@ impl Avx512 {
     fn transpose(self, [a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
         // SAFETY: `self` proves AVX-512.
         unsafe {
-            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            let ab_low = _mm512_unpacklo_epi32(a, b);
+            let ab_high = _mm512_unpackhi_epi32(a, b);
+            let cd_low = _mm512_unpacklo_epi32(c, d);
+            let cd_high = _mm512_unpackhi_epi32(c, d);
             [
                 _mm512_unpacklo_epi64(ab_low, cd_low),
                 _mm512_unpackhi_epi64(ab_low, cd_low),
@@ -70,7 +72,8 @@ impl Simd for Avx512 {
             // Quarters of `pairs[i]`: both halves of one row, then both halves of the row four further down.
             let pairs: [_; 8] = each!(index => {
                 let row = first.add((index % 4 + index / 4 * 8) * stride);
-                let (upper, lower) = (_mm256_loadu_si256(row.cast()), _mm256_loadu_si256(row.add(4 * stride).cast()));
+                let upper = _mm256_loadu_si256(row.cast());
+                let lower = _mm256_loadu_si256(row.add(4 * stride).cast());
                 _mm512_inserti64x4::<1>(_mm512_castsi256_si512(upper), lower)
             });
             let [a, b, c, d] = self.transpose(each!(i => _mm512_shuffle_i32x4::<0x88>(pairs[i], pairs[i + 4])));
@@ -119,7 +122,8 @@ impl Simd for Avx512 {
         fn reinterpret(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
         fn bits(a: __m512) -> __m512i { _mm512_castps_si512(a) }
         fn halves(a: __m512i) -> [__m512; 2] {
-            let (low, high) = (_mm512_cvtepi32_epi16(a), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)));
+            let low = _mm512_cvtepi32_epi16(a);
+            let high = _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a));
             [_mm512_cvtph_ps(low), _mm512_cvtph_ps(high)]
         }
         fn float(value: f32) -> __m512 { _mm512_set1_ps(value) }

@@ -57,8 +57,10 @@ impl Simd for Neon {
         // SAFETY: the caller vouches for 16 bytes of each row.
         unsafe {
             let [a, b, c, d] = each!(row => vreinterpretq_u32_u8(vld1q_u8(first.add(row * stride))));
-            let (ac_low, ac_high, bd_low, bd_high) =
-                (vzip1q_u32(a, c), vzip2q_u32(a, c), vzip1q_u32(b, d), vzip2q_u32(b, d));
+            let ac_low = vzip1q_u32(a, c);
+            let ac_high = vzip2q_u32(a, c);
+            let bd_low = vzip1q_u32(b, d);
+            let bd_high = vzip2q_u32(b, d);
             [
                 vzip1q_u32(ac_low, bd_low),
                 vzip2q_u32(ac_low, bd_low),

@@ -1,6 +1,6 @@
 //! Checks a back end's kernels against the scalar CPU reference, on seeded data and with no model.
 
-pub(crate) mod sample;
+pub mod sample;
 
 use crate::registry::{self, Axis};
 use crate::{Activations, Choice, Device, Format, Isa, KvType, Result, gpu};
@@ -87,7 +87,7 @@ impl Check {
         self.judge(&sample, batches, &sample.run(&mut *backend, batches)?)
     }
 
-    pub(crate) fn judge(&self, sample: &Sample, batches: &[usize], actual: &Outputs) -> Result<Outcome> {
+    pub fn judge(&self, sample: &Sample, batches: &[usize], actual: &Outputs) -> Result<Outcome> {
         let Choice { activations, kv_type, threads, .. } = self.choice;
         let reference = Choice { activations, kv_type, isa: Some("scalar"), ..Choice::reference(threads) };
         let mut backend = registry::open(Device::Cpu, &sample.shape, capacity(batches), &reference)?;

@@ -29,7 +29,9 @@ proptest! {
         sharpness in prop_oneof![Just(1f32), Just(30.0)],
         kv_type in proptest::sample::select(KvType::ALL),
     ) {
-        let (heads, end, scale) = (kv_heads * group, position + tokens, sharpness / (size as f32).sqrt());
+        let heads = kv_heads * group;
+        let end = position + tokens;
+        let scale = sharpness / (size as f32).sqrt();
         // Values that every type holds exactly: whole steps, with the largest of each group at 127.
         let mut stored = random_floats((end + 9) * 2 * kv_heads * size, seed, 1.0);
         for (index, group) in stored.chunks_mut(size).flat_map(|head| head.chunks_mut(KvType::GROUP)).enumerate() {
@@ -50,7 +52,8 @@ proptest! {
         pages.store(&mut three, 0, &Batch { segments, is_prefill: false }, |position| rows[position]).unwrap();
         let cache = pages.cache(0, &table);
 
-        let (values, stride) = (random_floats(tokens * heads * size, !seed, 1.0), heads * size);
+        let values = random_floats(tokens * heads * size, !seed, 1.0);
+        let stride = heads * size;
         let expected: Vec<_> = values.chunks(size).enumerate().flat_map(|(index, query)| {
             let head = index % heads / group;
             let seen = rows[..=position + index / heads].iter().map(|row| (&row[head * size..], &row[(kv_heads + head) * size..]));

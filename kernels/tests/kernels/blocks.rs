@@ -54,7 +54,8 @@ fn weight(format: Format, block: &[u8], i: usize) -> (f64, f64) {
 }
 
 pub fn decode(matrix: &Matrix) -> Vec<(f64, f64)> {
-    let (format, blocks) = (matrix.format, matrix.bytes().chunks(matrix.format.block_bytes()));
+    let format = matrix.format;
+    let blocks = matrix.bytes().chunks(matrix.format.block_bytes());
     blocks.flat_map(|block| (0..format.block_len()).map(move |i| weight(format, block, i))).collect()
 }
 

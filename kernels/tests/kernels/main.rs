@@ -1,13 +1,18 @@
 //! Seeded properties of every registered variant, on every instruction set of this CPU.
 
+mod aliasing;
 mod attention;
 mod backends;
 mod blocks;
+mod gpu;
 mod grouping;
 mod math;
+mod pool;
 mod projection;
 mod pruning;
+mod quantize;
 mod routing;
+mod sha256;
 
 use particle_kernels::{Format, Matrix};
 use proptest::test_runner::{Config, RngSeed};

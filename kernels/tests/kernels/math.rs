@@ -14,7 +14,8 @@ proptest! {
 
     #[test]
     fn rms_norm_agrees_with_f64(seed: u64, len in 1..300usize, power in -8..8i32) {
-        let (values, weights) = (random_floats(len, seed, 10f32.powi(power)), random_floats(len, !seed, 1.0));
+        let values = random_floats(len, seed, 10f32.powi(power));
+        let weights = random_floats(len, !seed, 1.0);
         let size = (values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / len as f64 + 1e-6).sqrt();
         let mut normed = values.clone();
         math::rms_norm(&mut normed, &weights, 1e-6);
@@ -33,7 +34,8 @@ proptest! {
         math::rotate(&mut turned, &cos_sin, style);
         for pair in 0..pairs {
             let (x, y) = if halves { (pair, pair + pairs) } else { (2 * pair, 2 * pair + 1) };
-            let (radius, start) = (f64::from(head[x]).hypot(head[y].into()), f64::from(head[y]).atan2(head[x].into()));
+            let radius = f64::from(head[x]).hypot(head[y].into());
+            let start = f64::from(head[y]).atan2(head[x].into());
             let angle = start + position as f64 / 8e6f64.powf(pair as f64 / pairs as f64);
             prop_assert!((f64::from(turned[x]) - radius * angle.cos()).hypot(f64::from(turned[y]) - radius * angle.sin()) < 1e-6);
         }

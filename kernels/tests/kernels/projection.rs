@@ -17,7 +17,8 @@ fn product(project: Project, isa: Isa, activations: Activations, matrix: &Matrix
 fn exact(activations: Activations, matrix: &Matrix, values: &[f32]) -> Vec<(f64, f64)> {
     let weights = blocks::decode(matrix);
     let dot = |token: &[f32], row: &[(f64, f64)]| {
-        let (mut total, mut slack) = (0.0, 0.0);
+        let mut total = 0.0;
+        let mut slack = 0.0;
         for (values, weights) in token.chunks(32).zip(row.chunks(32)) {
             let largest = values.iter().fold(0f64, |largest, &value| largest.max(value.abs().into()));
             let half_step = if activations == Activations::Q8 { largest / 253.0 } else { 0.0 };
@@ -61,7 +62,7 @@ proptest! {
     fn every_variant_agrees_with_f64_and_exact_ones_with_the_reference(
         seed: u64,
         (rows, columns) in (1..70usize, 1..700usize),
-        tokens in prop_oneof![Just(1), 2..17usize, 17..=MAX_TOKENS],
+        tokens in prop_oneof![Just(1), 2..5usize, 5..17usize, 17..=MAX_TOKENS],
         (weight_power, input_power) in (-4..3i32, -20..20i32),
     ) {
         for (format, activations) in arithmetics() {

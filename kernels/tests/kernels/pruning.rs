@@ -62,7 +62,8 @@ proptest! {
             let columns = columns.next_multiple_of(format.block_len().max(32));
             let head = Matrix::random(format, rows, columns, seed, 10f32.powi(weight_power)).unwrap();
             let inputs = inputs(&head, activations, &random_floats(columns, !seed, 10f32.powi(input_power)));
-            let (logits, away) = (reference(&head, &inputs), random_floats(columns, seed ^ 1, distance * 10f32.powi(input_power)));
+            let logits = reference(&head, &inputs);
+            let away = random_floats(columns, seed ^ 1, distance * 10f32.powi(input_power));
             let centre = Vec::from_iter(inputs.first_token(columns).iter().zip(away).map(|(value, away)| value + away));
             for (isa, grade) in Isa::available().into_iter().flat_map(|isa| Grade::ALL.map(|grade| (isa, grade))) {
                 check(&pruned(isa, grade, &head, &centre, &inputs).0, &logits);
@@ -75,7 +76,8 @@ proptest! {
 /// column: the bounds for an input and for its negative differ by twice the estimate.
 #[test]
 fn a_bound_holds_and_is_nearly_reached_for_the_worst_input() {
-    let (head, mut pool) = (Matrix::random(Format::F32, 200, 64, 1, 1.0).unwrap(), Pool::new(1).unwrap());
+    let head = Matrix::random(Format::F32, 200, 64, 1, 1.0).unwrap();
+    let mut pool = Pool::new(1).unwrap();
     for grade in Grade::ALL {
         let frame = Frame::fit(&head, &[vec![0.0; 64]]).unwrap();
         let coarse = Coarse::new(&mut pool, Isa::best(), &head, frame, grade).unwrap();
@@ -102,7 +104,8 @@ fn ties_and_values_that_are_not_finite_survive() {
     let mut weights = random_floats(2000 * 64, 1, 1.0);
     weights.copy_within(64 * 7..64 * 8, 64 * 1500);
     let head = |weights: &[f32]| Matrix::from_bytes(Format::F32, 64, bytemuck::cast_slice(weights)).unwrap();
-    let (tied, input) = (head(&weights), weights[64 * 7..64 * 8].to_vec());
+    let tied = head(&weights);
+    let input = weights[64 * 7..64 * 8].to_vec();
     let run = |head: &Matrix, input: &[f32]| {
         let inputs = inputs(head, Activations::F32, input);
         let (out, computed) = pruned(Isa::best(), Grade::ALL[0], head, &[0.0; 64], &inputs);
@@ -119,7 +122,8 @@ fn ties_and_values_that_are_not_finite_survive() {
 
 #[test]
 fn a_copy_is_kept_only_while_it_saves_reading() {
-    let (head, mut pool) = (Matrix::random(Format::Q6_K, 512, 4096, 1, 1.0).unwrap(), Pool::new(1).unwrap());
+    let head = Matrix::random(Format::Q6_K, 512, 4096, 1, 1.0).unwrap();
+    let mut pool = Pool::new(1).unwrap();
     let (mut pruner, mut out) = (Pruner::default(), vec![0.0; head.rows]);
     let mut pruned_of = |steps: usize, input: &dyn Fn(usize) -> Vec<f32>| {
         let is_pruned = |index: &usize| {
@@ -135,7 +139,8 @@ fn a_copy_is_kept_only_while_it_saves_reading() {
         };
         (0..steps).filter(is_pruned).count()
     };
-    let (flat, peaked) = (|seed| random_floats(4096, seed as u64, 1.0), |index| row(&head, index));
+    let flat = |seed| random_floats(4096, seed as u64, 1.0);
+    let peaked = |index| row(&head, index);
     assert_eq!(pruned_of(80, &flat), 0);
     assert_eq!(pruned_of(80, &peaked), 32);
     assert!((1..20).contains(&pruned_of(80, &flat)));

@@ -12,8 +12,9 @@ fn an_experiment_leaves_everything_needed_to_read_and_repeat_it() {
     assert!(ran.stdout.contains("vector") && ran.stderr.contains("round 2/2"), "{}", ran.stdout);
 
     let result = lab.result("out");
-    let (vector, streamed, comparison) =
-        (&result["candidates"][0], &result["candidates"][1], &result["comparisons"][0]);
+    let vector = &result["candidates"][0];
+    let streamed = &result["candidates"][1];
+    let comparison = &result["comparisons"][0];
     assert_eq!((&result["schema_version"], &vector["name"]), (&1.into(), &"vector".into()));
     assert!(vector["parity"]["passed"] == true && vector["parity"]["baseline"]["mismatched_bits"] == 0);
     assert_eq!(vector["parity"]["reference"]["positions"], 1 + 4 + 8);
@@ -75,7 +76,8 @@ fn a_candidate_that_changes_nothing_is_called_out() {
 
 #[test]
 fn the_shipped_experiments_and_their_schema_are_current() {
-    let (lab, dir) = (Lab::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("experiments"));
+    let lab = Lab::new();
+    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("experiments");
     assert!(lab.run("experiment --dry-run").expect(0).stdout.contains("synth:small"));
     for path in dir.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         if path.extension().is_some_and(|extension| extension == "toml") {

@@ -13,7 +13,8 @@ fn json(lab: &Lab, line: &str) -> Value {
 fn a_memory_cap_and_a_cold_start_are_applied_and_recorded() {
     // Other tests move the available memory by tens of megabytes, and the cap takes far more.
     let available = particle_engine::machine::available_memory().unwrap();
-    let (lab, cap) = (Lab::new(), available - (available / 4).min(1 << 30));
+    let lab = Lab::new();
+    let cap = available - (available / 4).min(1 << 30);
     let cold = lab.candidates(&format!("[[candidate]]\nstart = 'cold'\nmachine-memory = {cap}"), 0)[0].take();
     assert!(cold["arm"]["machine_memory"] == cap && cold["arm"]["start"] == "cold");
     let left = cold["available_bytes_at_start"].as_f64().unwrap();
@@ -28,7 +29,8 @@ fn a_memory_cap_and_a_cold_start_are_applied_and_recorded() {
 #[test]
 fn doctor_sets_a_model_beside_the_machines_limits() {
     let report = json(&Lab::new(), "doctor --json --model synth:tiny --backend cpu --expert-cache-slots 7");
-    let (machine, model) = (&report["machine"], &report["model"]);
+    let machine = &report["machine"];
+    let model = &report["model"];
     let limit = machine["memory_gb_per_s"].as_f64().unwrap() * 1e9 / model["bytes_per_token"].as_f64().unwrap();
     assert!(limit > 0.0 && model["memory_limit_tps"] == limit);
     assert!(model["plan"]["slots"] == 7 && (0.1..1.0).contains(&model["hit_rate"].as_f64().unwrap()));

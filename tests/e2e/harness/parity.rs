@@ -112,7 +112,8 @@ fn pinned_routing_separates_router_flips_from_kernel_error() {
     let arms = "[parity]\npin-routing = true\n[baseline]\nreference = true\n\
                 [[candidate]]\nmodel = 'bias.gguf'\nparity = { max-abs = 0 }";
     let candidate = lab.candidates(arms, 1)[0].take();
-    let (flips, pinned) = (&candidate["parity"]["router_flips"], &candidate["parity"]["pinned"]);
+    let flips = &candidate["parity"]["router_flips"];
+    let pinned = &candidate["parity"]["pinned"];
     assert_eq!(blamed(&candidate), (Some(1), "router"));
     assert!(
         flips["flips"].as_u64() > Some(0)

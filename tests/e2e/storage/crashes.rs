@@ -19,7 +19,8 @@ const PREPARE: &str = "prepare-cache --model m.particle --ssd-cache ssd";
 fn survives_kills(shed: &Shed, line: &str, made: &str, check: impl Fn(&dyn Fn() -> bool)) {
     let start = Instant::now();
     shed.ok(line);
-    let (mut whole_run, expected) = (start.elapsed(), shed.contents(made));
+    let mut whole_run = start.elapsed();
+    let expected = shed.contents(made);
     let is_whole = || shed.contents(made) == expected;
     for (index, share) in scattered().take(100).enumerate() {
         if index % 2 == 0 {

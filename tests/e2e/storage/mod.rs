@@ -80,7 +80,8 @@ impl Shed {
 
     /// Flips one bit. Doing it again undoes it.
     fn flip(&self, name: &str, bit: u64) {
-        let (file, mut byte) = (File::options().read(true).write(true).open(self.path(name)).unwrap(), [0]);
+        let file = File::options().read(true).write(true).open(self.path(name)).unwrap();
+        let mut byte = [0];
         file.read_exact_at(&mut byte, bit / 8).unwrap();
         file.write_all_at(&[byte[0] ^ 1 << (bit % 8)], bit / 8).unwrap();
     }

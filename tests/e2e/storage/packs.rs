@@ -46,7 +46,8 @@ fn a_pack_runs_with_its_gguf_gone_and_gives_the_same_logits() {
 fn the_plan_is_exact_and_writes_nothing() {
     let shed = Shed::new();
     add_tokenizer(&shed);
-    let (before, plan) = (shed.contents(""), shed.ok("pack --source m.gguf --plan --json"));
+    let before = shed.contents("");
+    let plan = shed.ok("pack --source m.gguf --plan --json");
     assert!(shed.contents("") == before);
     assert_eq!(shed.ok("pack --source m.gguf").trim(), "m.particle");
     assert!(shed.contents("")[std::path::Path::new("m.gguf")] == before[std::path::Path::new("m.gguf")]);
@@ -63,8 +64,10 @@ fn the_plan_is_exact_and_writes_nothing() {
 #[test]
 fn the_files_are_as_the_format_says() {
     let shed = Shed::packed();
-    let (source, manifest) = (Model::open(shed.path("m.gguf")).unwrap(), manifest(&shed));
-    let (files, mut checksums) = (shed.contents("m.particle"), Vec::new());
+    let source = Model::open(shed.path("m.gguf")).unwrap();
+    let manifest = manifest(&shed);
+    let files = shed.contents("m.particle");
+    let mut checksums = Vec::new();
     let file = |name: &str| &files[std::path::Path::new(name)];
     for tensor in &source.gguf.tensors {
         let count = if tensor.name.contains("_exps") { tensor.shape[2] } else { 1 };
@@ -91,7 +94,8 @@ fn verify_finds_a_flipped_bit_anywhere() {
     shed.ok(PACK);
     let damage = || verify(&shed.path("m.particle"), &mut |_, _, _| {}).unwrap();
     for (name, bytes) in shed.contents("m.particle") {
-        let (name, last) = (format!("m.particle/{}", name.display()), bytes.len() as u64 * 8 - 1);
+        let name = format!("m.particle/{}", name.display());
+        let last = bytes.len() as u64 * 8 - 1;
         for bit in scattered().take(10).map(|share| (share * last as f64) as u64).chain([0, last]) {
             shed.flip(&name, bit);
             assert_eq!(damage().len(), 1, "bit {bit} of {name}");

@@ -53,7 +53,8 @@ fn victim_holds_what_ram_gave_up_and_read_through_what_was_read() {
     // With room for every expert, RAM evicts none.
     let run = |policy| shed.bench(&format!("{} --prefetch 0 --expert-cache-slots 16", tier(policy)));
     for policy in POOLS {
-        let (cold, warm) = (run(policy), run(policy));
+        let cold = run(policy);
+        let warm = run(policy);
         assert_eq!(sum(&cold, "/tier/written_bytes") > 0, policy == "read-through");
         assert_eq!([sum(&cold, "/tier/hits"), sum(&warm, "/tier/misses"), sum(&warm, "/tier/written_bytes")], [0; 3]);
         assert_eq!(sum(&warm, "/bytes_by_source/ssd-cache"), sum(&cold, "/bytes_by_source/model"));
@@ -76,7 +77,8 @@ fn entries_of_another_model_are_not_used() {
 
     // An edit that hides behind the old time, in places that the fingerprint does not sample.
     let file = fs::File::options().write(true).open(shed.path("m.gguf")).unwrap();
-    let (modified, model) = (file.metadata().unwrap().modified().unwrap(), Model::open(shed.path("m.gguf")).unwrap());
+    let modified = file.metadata().unwrap().modified().unwrap();
+    let model = Model::open(shed.path("m.gguf")).unwrap();
     model.weights.experts().for_each(|matrix| shed.flip("m.gguf", 8 * (matrix.offset as u64 + 5000) + 3));
     file.set_modified(modified).unwrap();
     let after = shed.logits(&options);
@@ -124,7 +126,8 @@ fn damage_in_a_pool_never_reaches_the_logits() {
 fn a_damaged_mirror_falls_back_or_stops_and_is_repaired() {
     let shed = Shed::packed();
     shed.ok(PREPARE);
-    let (expected, whole) = (shed.logits("--model m.gguf"), shed.contents("ssd"));
+    let expected = shed.logits("--model m.gguf");
+    let whole = shed.contents("ssd");
     let damage = |name| (0..shed.size(name)).step_by(100_003).for_each(|byte| shed.flip(name, 8 * byte + 6));
     damage("ssd/particle-tier/experts.bin");
     // With a core to spare the read workers do the hashing, and otherwise the compute threads.

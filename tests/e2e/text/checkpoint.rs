@@ -52,7 +52,8 @@ fn config(family: &str) -> Value {
 /// The tensors of one layer, by name and shape.
 fn layer(family: &str, index: usize, config: &Value) -> Vec<(String, Vec<usize>)> {
     let head = config["head_dim"].as_u64().unwrap_or(64) as usize;
-    let (q, kv) = (4 * head, config["num_key_value_heads"].as_u64().unwrap() as usize * head);
+    let q = 4 * head;
+    let kv = config["num_key_value_heads"].as_u64().unwrap() as usize * head;
     let mut tensors = Vec::new();
     let mut add = |name: &str, shape: &[usize]| {
         let suffix = if name.ends_with("bias") { "" } else { ".weight" };
@@ -116,7 +117,9 @@ pub fn write(family: &str, folder: &Path) {
     tensors.extend((family != "granitemoe").then(|| ("lm_head.weight".into(), vec![VOCABULARY, WIDE])));
     tensors.extend((0..LAYERS).flat_map(|index| layer(family, index, &config)));
 
-    let (mut header, mut data, mut state) = (json!({"__metadata__": {"format": "pt"}}), Vec::new(), 1u64);
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    let mut data = Vec::new();
+    let mut state = 1u64;
     for (name, shape) in tensors {
         let start = data.len();
         for index in 0..shape.iter().product() {
@@ -139,7 +142,8 @@ pub fn write(family: &str, folder: &Path) {
 
 /// Writes the checkpoint as `folder/FAMILY`, and converts it to `folder/FAMILY.gguf`.
 pub fn model(family: &str, recipe: &str, folder: &Path) -> PathBuf {
-    let (source, output) = (folder.join(family), folder.join(format!("{family}.gguf")));
+    let source = folder.join(family);
+    let output = folder.join(format!("{family}.gguf"));
     write(family, &source);
     particle()
         .args(["convert", "--type", recipe, "--source"])

@@ -27,7 +27,8 @@ fn smaller_types_trade_accuracy_for_size() {
     for (kind, limit) in [("BF16", 1e-3), ("Q8_0", 0.1), ("Q6_K", 0.3), ("Q4_K_M", 1.0)] {
         convert(folder.path(), &format!("--source dense --output {kind} --type {kind}")).assert().success();
         let model = folder.path().join(kind);
-        let (gap, size) = (golden::gap(&model, &Settings::reference(), "llama"), fs::metadata(&model).unwrap().len());
+        let gap = golden::gap(&model, &Settings::reference(), "llama");
+        let size = fs::metadata(&model).unwrap().len();
         assert!(last.0 < gap && gap < limit && size < last.1, "{kind}: {gap}, {size}");
         last = (gap, size);
     }
@@ -81,7 +82,8 @@ fn a_generated_model_that_is_cut_short_leaves_nothing() {
     let cache = tempfile::tempdir().unwrap();
     let folder = cache.path().join("synth");
     fs::create_dir(&folder).unwrap();
-    let (tiny, cancel) = (Preset::named("tiny").unwrap(), AtomicBool::new(false));
+    let tiny = Preset::named("tiny").unwrap();
+    let cancel = AtomicBool::new(false);
     let stopped = tiny.write_unless(&folder.join("m.gguf"), 1, &mut |_, _, _| cancel.store(true, SeqCst), &cancel);
     assert!(stopped.is_err() && fs::read_dir(&folder).unwrap().count() == 0);
 

@@ -36,7 +36,8 @@ pub fn gap(model: &Path, settings: &Settings, name: &str) -> f32 {
 
 /// Logits have a deviation of about 1, which a wrong forward pass misses by as much.
 fn check(model: &Path, name: &str) {
-    let (reference, default) = (gap(model, &Settings::reference(), name), gap(model, &Settings::default(), name));
+    let reference = gap(model, &Settings::reference(), name);
+    let default = gap(model, &Settings::default(), name);
     assert!(reference < 1e-3 && default < 0.1, "{name}: {reference} by reference, {default} by default");
 }
 

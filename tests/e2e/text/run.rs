@@ -144,7 +144,8 @@ fn a_conversation_reuses_its_prefix_and_is_kept_at_the_context_limit() {
     let script = format!("the river\n\n/nonsense\n{}\nthe town\n/NEW\r\nthe river\n/quit\nunread\n", "x".repeat(200));
     let flags = "--interactive --max-new 6 --max-context 128";
     let output = tiny.run(&format!("{flags} --no-idle-preparation")).write_stdin(script.clone()).output().unwrap();
-    let (turns, log) = (tiny.turns(), String::from_utf8(output.stderr).unwrap());
+    let turns = tiny.turns();
+    let log = String::from_utf8(output.stderr).unwrap();
     assert!(log.contains("/nonsense is not a command") && log.contains("do not fit the context"), "{log}");
     let count = |turn: usize, key: &str| turns[turn][key].as_u64().unwrap();
     assert_eq!((turns.len(), count(0, "reused_tokens"), count(2, "reused_tokens")), (3, 0, 0));
@@ -166,7 +167,8 @@ fn raw_turns_are_independent() {
 #[test]
 fn logits_after_any_history_equal_those_of_a_fresh_session() {
     let tiny = Tiny::new();
-    let (mut used, mut state) = (tiny.generator(8), 7u32);
+    let mut used = tiny.generator(8);
+    let mut state = 7u32;
     let mut chat = Chat::new(&used.tokenizer, Some("Be brief.")).unwrap();
     let cancel = used.session.cancel_flag();
     let next_logits = |generator: &mut Generator, prompt: &[u32]| {
@@ -175,7 +177,8 @@ fn logits_after_any_history_equal_those_of_a_fresh_session() {
     };
     for step in 0..60 {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-        let (text, before) = (["the river", "नमस्ते", "the town 🦀"][step % 3], chat.messages.clone());
+        let text = ["the river", "नमस्ते", "the town 🦀"][step % 3];
+        let before = chat.messages.clone();
         match (state >> 16) % 7 {
             0 => chat.clear(),
             1 => chat.prepare(&mut used).unwrap(),
@@ -212,7 +215,8 @@ fn idle_preparation_leaves_only_the_new_message_to_compute() {
 fn prompt_lookup_changes_no_token() {
     let mut generator = Tiny::new().generator(300);
     let prompt = generator.tokenizer.encode(&"the river runs through the town ".repeat(4)).unwrap();
-    let (mut guessed, mut right) = (0, 0);
+    let mut guessed = 0;
+    let mut right = 0;
     for temperature in [0.0, 0.05, 0.1] {
         let [plain, looked_up] = [false, true].map(|speculate| {
             generator.speculate = speculate;

@@ -193,7 +193,8 @@ mod tests {
         #[test]
         fn no_cell_is_written_while_in_use(count in 1..6usize, steps in prop::collection::vec((0..6u8, 0..8usize), 0..200)) {
             let (mut cells, mut file) = (Cells::new(vec![None; count]), vec![None; count]);
-            let (mut reading, mut writing) = (Vec::new(), Vec::new());
+            let mut reading = Vec::new();
+            let mut writing = Vec::new();
             for (step, expert) in steps {
                 match step {
                     0 => if let Some(cell) = cells.reserve(id(expert)) {

@@ -35,7 +35,8 @@ impl Folder {
     /// An [`Error::Io`] means that the disk refused; any other error, that the folder is somebody else's.
     pub fn lease(request: &Request) -> Result<Folder> {
         let path = Folder::path_of(request);
-        let (name, fail) = (path.join(LEASE), |cause| Error::io(&path, cause));
+        let name = path.join(LEASE);
+        let fail = |cause| Error::io(&path, cause);
         if request.folder.exists() && !request.folder.is_dir() {
             return Err(Error::file(&request.folder, "is not a directory, so it cannot be the `ssd-cache`"));
         }
@@ -43,7 +44,8 @@ impl Folder {
         if is_used && !name.exists() {
             return Err(Error::file(path, "was not made by Particle; move it, or choose another `ssd-cache`"));
         }
-        let (lease, start) = (fs::create_dir_all(&path).and_then(|()| open_own(&name)).map_err(fail)?, Instant::now());
+        let lease = fs::create_dir_all(&path).and_then(|()| open_own(&name)).map_err(fail)?;
+        let start = Instant::now();
         while let Err(refusal) = lease.try_lock() {
             if let TryLockError::Error(cause) = refusal {
                 return Err(fail(cause));

@@ -50,7 +50,8 @@ impl Contents<'_> {
         let parts: Vec<_> = Part::ALL.into_iter().filter(|&part| part != Part::Embeddings || is_tied).collect();
         let bytes: u64 = parts.iter().map(|&part| part_bytes(&pack.tensors, part)).sum();
         if bytes > request.cap {
-            let (cap, mib) = (request.cap >> 20, bytes.div_ceil(1 << 20));
+            let cap = request.cap >> 20;
+            let mib = bytes.div_ceil(1 << 20);
             let needs = format!("the mirror takes {bytes} bytes ({}), so it needs {mib}", Size(bytes));
             return Err(Error::Invalid(format!("`ssd-cache-mib`: {cap} is too little: {needs}")));
         }
@@ -94,7 +95,8 @@ struct Mirror {
 /// Verifies the mirror's common weights, and returns the model with them in place of the pack's.
 pub fn open(model: &Model, request: &Request, origin: Arc<dyn Source>) -> Result<(Arc<Model>, Arc<dyn Source>)> {
     let contents = Contents::of(model, request)?;
-    let (pack, checksums) = (contents.pack, contents.pack.checksums()?);
+    let pack = contents.pack;
+    let checksums = contents.pack.checksums()?;
     let paths =
         [&pack.path, &request.folder].map(|path| format!("'{}'", path.display().to_string().replace('\'', r"'\''")));
     let repair = format!("run `particle prepare-cache --model {} --ssd-cache {}`", paths[0], paths[1]);
@@ -120,7 +122,8 @@ pub fn open(model: &Model, request: &Request, origin: Arc<dyn Source>) -> Result
     }
     // Through the mapping, so that the pages that are checked are the pages that are used.
     let check = |chunk: &Chunk, _: &mut [u8]| {
-        let (tensor, file) = (&pack.tensors[chunk.tensor], &files[contents.part_of(chunk) as usize]);
+        let tensor = &pack.tensors[chunk.tensor];
+        let file = &files[contents.part_of(chunk) as usize];
         file.load(chunk.bytes.clone(), false);
         let matches = chunk.matches(file.memory.bytes(chunk.bytes.clone()), &checksums);
         matches

@@ -27,7 +27,8 @@ use request::Request;
 
 /// The source of experts that `settings` ask for, and the model to run: under a mirror, one that maps its copies.
 pub(crate) fn attach(model: Arc<Model>, settings: &Settings) -> Result<(Arc<Model>, Arc<dyn Source>)> {
-    let (request, origin) = (Request::of(settings)?, Arc::new(Origin::open(&model, settings)?));
+    let request = Request::of(settings)?;
+    let origin = Arc::new(Origin::open(&model, settings)?);
     if settings.storage_profile == Profile::Ssd {
         origin.require_fast(&model)?;
     }

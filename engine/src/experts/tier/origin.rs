@@ -84,7 +84,8 @@ impl Origin {
         let mut buffer = crate::os::io::aligned_buffer(span.end).map_err(|cause| Error::io(&file.path, cause))?;
         let mut best = 0f64;
         for start in (0..TRIES).map(|index| (file.size() - len) / TRIES * index / BLOCK * BLOCK) {
-            let (extent, began) = (Extent { shard, bytes: start..start + len, span: span.clone() }, Instant::now());
+            let extent = Extent { shard, bytes: start..start + len, span: span.clone() };
+            let began = Instant::now();
             self.read(ExpertId { layer: 0, expert: 0 }, &extent, &mut buffer)?;
             best = best.max(len as f64 / began.elapsed().as_secs_f64());
             if best >= SLOW {
@@ -101,7 +102,8 @@ impl Origin {
 
 impl Source for Origin {
     fn read(&self, id: ExpertId, extent: &Extent, out: &mut [u8]) -> Result<&'static str> {
-        let (start, bytes) = (Instant::now(), extent.bytes.len());
+        let start = Instant::now();
+        let bytes = extent.bytes.len();
         let name = self.throttle.read(bytes, || self.files.read(id, extent, out))?;
         let mut meter = lock(&self.meter);
         if let Some(rate) = meter.as_mut().and_then(|meter| meter.add(bytes, start, Instant::now())) {

@@ -90,7 +90,8 @@ pub fn open(model: &Arc<Model>, request: &Request, origin: Arc<dyn Source>) -> R
     };
     let count = (request.cap as usize / cell_bytes).min(slot_bytes.len() * model.config.shape.mixture.experts);
     if count == 0 {
-        let (cap, expert) = (Size(request.cap), Size(cell_bytes as u64));
+        let cap = Size(request.cap);
+        let expert = Size(cell_bytes as u64);
         return Err(Error::Invalid(format!("`ssd-cache-mib`: {cap} cannot hold one expert of {expert}")));
     }
     let binding = Sha256::digest(format!("{} {:?} {cell_bytes}", model.identity()?, model.change_times()?)).into();
@@ -103,7 +104,10 @@ pub fn open(model: &Arc<Model>, request: &Request, origin: Arc<dyn Source>) -> R
         }
         Err(other) => return Err(other),
     };
-    let (model, policy, cells, write_failed) = (model.clone(), request.policy, Cells::new(stored).into(), false.into());
+    let model = model.clone();
+    let policy = request.policy;
+    let cells = Cells::new(stored).into();
+    let write_failed = false.into();
     Ok(Arc::new(Pool { model, origin, policy, slot_bytes, cell_bytes, binding, cells, files, write_failed, health }))
 }
 
@@ -118,8 +122,11 @@ impl Files {
                 format!("holds a mirror, which a {} cache would replace; {advice}", request.policy),
             ));
         }
-        let (entries, path) = (BlockFile::create(&folder.path.join(ENTRIES))?, folder.path.join(ENTRY_INDEX));
-        let (header, mut bytes, fail) = ([MAGIC, binding].concat(), Vec::new(), |cause| Error::io(&path, cause));
+        let entries = BlockFile::create(&folder.path.join(ENTRIES))?;
+        let path = folder.path.join(ENTRY_INDEX);
+        let header = [MAGIC, binding].concat();
+        let mut bytes = Vec::new();
+        let fail = |cause| Error::io(&path, cause);
         let index = open_own(&path).map_err(fail)?;
         let len = Files::record_offset(count);
         (&index).take(len).read_to_end(&mut bytes).map_err(fail)?;
@@ -168,7 +175,8 @@ impl Pool {
     fn load(&self, id: ExpertId, placement: &Placement, slot: &mut [u8]) -> bool {
         let pinned = lock(&self.cells).pin(id);
         let Some((files, (cell, checksum))) = self.files.as_ref().zip(pinned) else { return false };
-        let (start, len) = (cell * self.cell_bytes, Pool::image_len(placement));
+        let start = cell * self.cell_bytes;
+        let len = Pool::image_len(placement);
         let outcome = files.entries.read(start..start + len, slot).and_then(|_| {
             let matches = self.checksum(id, placement, &slot[..len]) == checksum;
             matches
@@ -220,7 +228,8 @@ impl Source for Pool {
     }
 
     fn read(&self, id: ExpertId, _: &Extent, slot: &mut [u8]) -> Result<&'static str> {
-        let (placement, mut name) = (self.placement(id), SOURCE_NAME);
+        let placement = self.placement(id);
+        let mut name = SOURCE_NAME;
         if self.load(id, &placement, slot) {
             self.health.count(|metrics| metrics.hits += 1);
             return Ok(name);

@@ -44,7 +44,9 @@ impl Gguf {
         if count <= 1 {
             return Gguf::new(metadata, tensors, vec![file]);
         }
-        let (mut files, mut tensors, mut first) = (Vec::new(), Vec::new(), None);
+        let mut files = Vec::new();
+        let mut tensors = Vec::new();
+        let mut first = None;
         for shard in 0..count {
             let (file, metadata, more) = open(&shard_path(path, shard, count)?, shard)?;
             if metadata.require::<usize>("split.no")? != shard {
@@ -89,7 +91,8 @@ impl Gguf {
 
     /// The tensor's mapped bytes, with every dimension but the first counted as rows.
     pub fn matrix(&self, tensor: &Tensor) -> Matrix {
-        let (memory, columns) = (self.files[tensor.shard].memory.clone(), tensor.shape[0]);
+        let memory = self.files[tensor.shard].memory.clone();
+        let columns = tensor.shape[0];
         Matrix { memory, offset: tensor.offset, format: tensor.format, rows: tensor.weights() / columns, columns }
     }
 }

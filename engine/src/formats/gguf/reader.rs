@@ -37,7 +37,8 @@ impl Cursor<'_> {
             return Err(format!("has {rank} dimensions, not 1 to 4"));
         }
         let shape = (0..rank).map(|_| Ok(u64::read(self)? as usize)).collect::<Parsed<Vec<_>>>()?;
-        let (id, offset) = (u32::read(self)?, u64::read(self)? as usize);
+        let id = u32::read(self)?;
+        let offset = u64::read(self)? as usize;
         let format = Format::from_id(id).ok_or_else(|| {
             let known = OTHER_TYPES.iter().find(|other| other.0 == id);
             let supported: Vec<_> = Format::ALL.iter().map(|format| format.name()).collect();
@@ -85,9 +86,11 @@ pub(crate) fn parse(path: &Path, bytes: &[u8], shard: usize) -> Result<(Metadata
         tensors.push(cursor.tensor(&name, shard).map_err(blame(format!("tensor `{name:.200}`")))?);
     }
 
-    let (header_len, alignment) = (header.len() - cursor.rest.len(), metadata.alignment()?);
+    let header_len = header.len() - cursor.rest.len();
+    let alignment = metadata.alignment()?;
     let mut end = header_len.next_multiple_of(alignment);
-    let (data_start, mut previous) = (end, "");
+    let data_start = end;
+    let mut previous = "";
     tensors.sort_by_key(|tensor| tensor.offset);
     for tensor in &mut tensors {
         let fault = blame(format!("tensor `{:.200}`", tensor.name));

@@ -25,7 +25,8 @@ pub struct Writer {
 impl Writer {
     /// Writes the header. The tensors' shards and offsets are ignored.
     pub fn create(path: impl AsRef<Path>, metadata: &Metadata, tensors: &[Tensor]) -> Result<Writer> {
-        let (path, alignment) = (path.as_ref(), metadata.alignment()?);
+        let path = path.as_ref();
+        let alignment = metadata.alignment()?;
         if path.exists() {
             return Err(Error::file(path, "already exists; remove it or choose another name"));
         }
@@ -83,7 +84,8 @@ impl Writer {
 
 /// The header of a file with these tensors in this order, without its final padding.
 pub(crate) fn header(metadata: &Metadata, tensors: &[Tensor], alignment: usize) -> io::Result<Vec<u8>> {
-    let (mut bytes, mut offset) = (b"GGUF".to_vec(), 0);
+    let mut bytes = b"GGUF".to_vec();
+    let mut offset = 0;
     let out = &mut bytes;
     3u32.write(out)?;
     [tensors.len(), metadata.entries.len()].iter().try_for_each(|&count| (count as u64).write(out))?;

@@ -38,7 +38,8 @@ impl Chunk {
         for (index, tensor) in tensors.iter().enumerate() {
             let end = tensor.offset + tensor.size();
             for start in (tensor.offset..end).step_by(CHUNK) {
-                let (bytes, first) = (start..end.min(start + CHUNK), chunks.last().map_or(0, |last| last.pieces.end));
+                let bytes = start..end.min(start + CHUNK);
+                let first = chunks.last().map_or(0, |last| last.pieces.end);
                 chunks.push(Chunk { tensor: index, pieces: first..first + bytes.len().div_ceil(PIECE), bytes });
             }
         }
@@ -91,7 +92,8 @@ pub fn pass<T: Send>(
     let mut scratch = crate::os::io::aligned_buffer(WORKERS * BUFFER)
         .map_err(|cause| Error::Invalid(format!("cannot reserve memory to copy with: {cause}")))?;
     std::thread::scope(|scope| {
-        let (work, mut results) = (&work, Vec::new());
+        let work = &work;
+        let mut results = Vec::new();
         for (worker, buffer) in scratch.chunks_mut(BUFFER).enumerate() {
             let (sender, receiver) = mpsc::sync_channel(LEAD);
             let mut share = chunks.iter().skip(worker).step_by(WORKERS);

@@ -49,7 +49,8 @@ impl Journal {
         if !path.exists() && fs::read_dir(staging).is_ok_and(|mut entries| entries.next().is_some()) {
             return Err(Error::file(staging, "is in the way, and is not an unfinished pack; move it"));
         }
-        let (fail, mut bytes) = (|cause| Error::io(&path, cause), Vec::new());
+        let fail = |cause| Error::io(&path, cause);
+        let mut bytes = Vec::new();
         let mut file = fs::create_dir_all(staging).and_then(|()| open_own(&path)).map_err(fail)?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => return Err(Error::file(staging, "is being written by another process")),

@@ -133,9 +133,11 @@ impl Manifest {
         let (mut by_place, mut ends) = (Vec::from_iter(&tensors), [0; 3]);
         by_place.sort_by_key(|tensor| tensor.offset);
         for tensor in by_place {
-            let (end, file) = (&mut ends[tensor.shard], Part::ALL[tensor.shard].file_name());
+            let end = &mut ends[tensor.shard];
+            let file = Part::ALL[tensor.shard].file_name();
             if tensor.offset != *end {
-                let (name, offset) = (&tensor.name, tensor.offset);
+                let name = &tensor.name;
+                let offset = tensor.offset;
                 return Err(format!("tensor `{name:.200}` has offset {offset} in {file}, where {end} comes next"));
             }
             *end = end.saturating_add(padded(tensor.size())).min(1 << 60);

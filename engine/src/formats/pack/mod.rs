@@ -140,7 +140,8 @@ fn inside(pack: &Path, name: &str) -> Result<PathBuf> {
 
 /// Reads any file but the weights.
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
-    let (limit, mut bytes) = (manifest::MAX_ASSET_BYTES, Vec::new());
+    let limit = manifest::MAX_ASSET_BYTES;
+    let mut bytes = Vec::new();
     let read = |file: File| {
         bytes.reserve(file.metadata()?.len().min(limit) as usize + 1);
         file.take(limit + 1).read_to_end(&mut bytes)

@@ -59,7 +59,9 @@ pub fn verify(path: &Path, progress: Progress) -> Result<Vec<Damage>> {
             Some(Ok(true)) | None => None,
         })
     };
-    let (total, mut done, mut last_damaged) = (chunks::total_bytes(&chunks), 0, None);
+    let total = chunks::total_bytes(&chunks);
+    let mut done = 0;
+    let mut last_damaged = None;
     chunks::pass(&chunks, check, |chunk, problem| {
         if let Some(error) = problem.filter(|_| last_damaged != Some(chunk.tensor)) {
             found.push(Damage::new(describe(&pack.tensors[chunk.tensor]), error));

@@ -106,7 +106,10 @@ fn steps<'a>(component: &'a Value, key: &str) -> Vec<&'a Value> {
 
 /// A step that is not understood is refused, since passing over it would give other IDs than the model learnt.
 fn scheme(file: &File) -> std::result::Result<Scheme, String> {
-    let (mut prefix, mut pattern, mut digits, mut nfc) = (Prefix::None, "", false, false);
+    let mut prefix = Prefix::None;
+    let mut pattern = "";
+    let mut digits = false;
+    let mut nfc = false;
     let pieces = file.model.byte_fallback;
     for step in [steps(&file.normalizer, "normalizers"), steps(&file.pre_tokenizer, "pretokenizers")].concat() {
         match (step["type"].as_str().unwrap_or_default(), pieces) {
@@ -142,9 +145,11 @@ fn framing(folder: &Path, tokens: &[String]) -> Result<Framing> {
     let ends = optional_json(&folder.join("generation_config.json"))?["eos_token_id"].clone();
     let ends = ends.as_array().map_or(std::slice::from_ref(&ends), Vec::as_slice).iter().filter_map(Value::as_u64);
     let ends = ends.filter(|&id| id < tokens.len() as u64).map(|id| id as u32);
-    let (bos, eos) = (id("bos_token"), id("eos_token"));
+    let bos = id("bos_token");
+    let eos = id("eos_token");
 
-    let (separate, inline) = (folder.join("chat_template.jinja"), &config["chat_template"]);
+    let separate = folder.join("chat_template.jinja");
+    let inline = &config["chat_template"];
     let default = inline.as_array().and_then(|named| named.iter().find(|entry| entry["name"] == "default"));
     let template = match separate.exists() {
         true => Some(read_text(&separate, MAX_FILE)?),

@@ -43,7 +43,8 @@ pub fn read(metadata: &Metadata) -> Result<Vocabulary> {
 
 /// The vocabulary, as far as it takes to know what each token means.
 pub fn read_tokens(metadata: &Metadata) -> Result<Vocabulary> {
-    let (model, tokens) = (metadata.require::<&str>(MODEL)?, metadata.require::<&[String]>(TOKENS)?);
+    let model = metadata.require::<&str>(MODEL)?;
+    let tokens = metadata.require::<&[String]>(TOKENS)?;
     if !(1..=MAX_TOKENS).contains(&tokens.len()) {
         return Err(metadata.error(TOKENS, format!("has {} tokens, not 1 to {MAX_TOKENS}", tokens.len())));
     }

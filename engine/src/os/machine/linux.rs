@@ -34,7 +34,8 @@ fn cgroup_room(groups: &str, root: &Path) -> Option<u64> {
         let room = |group: &Path| {
             let read = |name: &str| read_to_string(root.join(mount).join(group).join(name)).ok();
             let number = |name: &str| read(name)?.trim().parse::<u64>().ok();
-            let (limit, stat) = (limits.iter().filter_map(|name| number(name)).min()?, read("memory.stat")?);
+            let limit = limits.iter().filter_map(|name| number(name)).min()?;
+            let stat = read("memory.stat")?;
             let cache =
                 ["active_file", "inactive_file"].map(|name| field(&stat, &format!("{prefix}{name}")).unwrap_or(0));
             Some(limit.saturating_sub(number(usage)?.saturating_sub(cache[0] + cache[1])))
@@ -45,7 +46,8 @@ fn cgroup_room(groups: &str, root: &Path) -> Option<u64> {
 }
 
 pub fn swap_counters() -> Option<SwapCounters> {
-    let (text, page) = (read_to_string("/proc/vmstat").ok()?, rustix::param::page_size() as u64);
+    let text = read_to_string("/proc/vmstat").ok()?;
+    let page = rustix::param::page_size() as u64;
     Some(SwapCounters { in_bytes: field(&text, "pswpin")? * page, out_bytes: field(&text, "pswpout")? * page })
 }
 

@@ -39,7 +39,8 @@ pub fn swap_counters() -> Option<SwapCounters> {
 /// The performance cores: a step would wait for whatever an efficiency core took.
 pub fn cores() -> usize {
     let count = |name: &CStr| {
-        let (mut value, mut size) = (0u32, size_of::<u32>());
+        let mut value = 0u32;
+        let mut size = size_of::<u32>();
         // SAFETY: the name is a C string, and `size` is the size of `value`.
         let status =
             unsafe { libc::sysctlbyname(name.as_ptr(), (&raw mut value).cast(), &mut size, std::ptr::null_mut(), 0) };

@@ -138,7 +138,8 @@ pub(crate) fn shape(model: &Model, settings: &Settings) -> Result<Shape> {
     let mut shape = model.config.shape.clone();
     if let Some(active) = settings.active_experts {
         if active.0 > shape.mixture.experts {
-            let (asked, experts) = (active.0, shape.mixture.experts);
+            let asked = active.0;
+            let experts = shape.mixture.experts;
             return Err(Error::Invalid(format!(
                 "`active-experts`: {asked} is more than the model's {experts} experts"
             )));

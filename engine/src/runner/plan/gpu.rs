@@ -90,7 +90,8 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
     if plan.slot_bytes > 0 && (plan.slots.is_some() || plan.total() > budget) {
         // CUDA and its compiler take about as much of the host's memory as of the GPU's.
         let host_overhead = unbounded.overhead + if room.is_host_memory { 0 } else { DRIVER_BYTES };
-        let (fixed, spare_host) = (plan.total() - plan.experts, host.saturating_sub(host_overhead));
+        let fixed = plan.total() - plan.experts;
+        let spare_host = host.saturating_sub(host_overhead);
         // A tier is asked for every expert, and may want evicted ones back from a copy of the slots in the host.
         let has_tier = tier::needs_streaming(settings);
         let for_slots = budget.saturating_sub(fixed).min(if has_tier { spare_host } else { u64::MAX });

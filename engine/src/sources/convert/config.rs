@@ -147,8 +147,10 @@ fn rope_divisors(rope: &Json, base: f64, head: usize) -> std::result::Result<Vec
         Some("llama3") => {}
         Some(other) => return Err(format!("rope_scaling of type `{other}` is not supported")),
     }
-    let (factor, context) = (field("factor")?, field("original_max_position_embeddings")?);
-    let (few, many) = (field("low_freq_factor")?, field("high_freq_factor")?);
+    let factor = field("factor")?;
+    let context = field("original_max_position_embeddings")?;
+    let few = field("low_freq_factor")?;
+    let many = field("high_freq_factor")?;
     let divisor = |pair: usize| {
         let turns = context * base.powf(-2.0 * pair as f64 / head as f64) / std::f64::consts::TAU;
         let kept = ((turns - few) / (many - few)).clamp(0.0, 1.0);

@@ -61,7 +61,8 @@ pub fn convert(
     layout.metadata.set("general.file_type", recipe.file_type());
     layout.metadata.set("general.quantization_version", 2u32);
 
-    let (mut tensors, mut pieces) = (Vec::new(), Vec::new());
+    let mut tensors = Vec::new();
+    let mut pieces = Vec::new();
     if !layout.rope_divisors.is_empty() {
         tensors.push(Tensor::new("rope_freqs.weight", &[layout.rope_divisors.len()], Format::F32));
     }
@@ -69,7 +70,8 @@ pub fn convert(
     for tensor in &planned {
         let shape: Vec<usize> = tensor.shape.iter().rev().copied().collect();
         let role = if tensor.role == "token_embd" && !has_head { "output" } else { tensor.role };
-        let (columns, depth) = (shape[0], (tensor.layer.unwrap_or(0), layout.layers));
+        let columns = shape[0];
+        let depth = (tensor.layer.unwrap_or(0), layout.layers);
         let format = if shape.len() == 1 { Format::F32 } else { recipe.format(role, depth, columns) };
         let head = layout.interleave.filter(|_| matches!(role, "attn_q" | "attn_k"));
         let step = PIECE.next_multiple_of(columns * head.unwrap_or(1));
@@ -107,7 +109,8 @@ fn encode_in_order(pieces: &[Piece], mut write: impl FnMut(&[u8]) -> Result<()>)
         let start = |first| {
             let (sender, receiver) = sync_channel(8);
             let mut own = pieces.iter().skip(first).step_by(threads);
-            let (mut bytes, mut values) = (Vec::new(), Vec::new());
+            let mut bytes = Vec::new();
+            let mut values = Vec::new();
             scope.spawn(move || own.try_for_each(|piece| sender.send(piece.encode(&mut bytes, &mut values)).ok()));
             receiver
         };

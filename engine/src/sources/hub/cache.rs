@@ -40,7 +40,9 @@ impl HubCache {
 
     /// The paths of the files that a snapshot has.
     pub fn files(&self, commit: &str) -> Vec<String> {
-        let (root, mut files, mut folders) = (self.snapshot(commit), Vec::new(), vec![String::new()]);
+        let root = self.snapshot(commit);
+        let mut files = Vec::new();
+        let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
             for path in names(&root.join(&folder)).map(|name| format!("{folder}{name}")) {
                 match root.join(&path) {
@@ -56,7 +58,8 @@ impl HubCache {
 
     /// Downloads what is missing of `entries`, and makes `commit` the main one.
     pub fn fill(&self, client: &Client, commit: &str, entries: &[&Entry], progress: Progress) -> Result<()> {
-        let (blobs, snapshot) = (self.folder.join("blobs"), self.snapshot(commit));
+        let blobs = self.folder.join("blobs");
+        let snapshot = self.snapshot(commit);
         let missing: Vec<_> = entries.iter().filter(|entry| !snapshot.join(&entry.path).is_file()).collect();
         let total = missing.iter().fold(0u64, |total, entry| total.saturating_add(entry.size));
         let sizes = missing.iter().flat_map(|entry| {
@@ -68,7 +71,8 @@ impl HubCache {
 
         let mut done = 0;
         for entry in missing {
-            let (blob, link) = (blobs.join(entry.checksum()), snapshot.join(&entry.path));
+            let blob = blobs.join(entry.checksum());
+            let link = snapshot.join(&entry.path);
             let _lock = lock(&self.locks.join(format!("{}.lock", entry.checksum())))?;
             if !blob.is_file() {
                 let label = format!("fetching {}", client.repo);
@@ -126,7 +130,8 @@ fn download(client: &Client, commit: &str, entry: &Entry, blob: &Path, progress:
     let found: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
     if !found.eq_ignore_ascii_case(entry.checksum()) {
         fs::remove_file(&partial).map_err(on_disk)?;
-        let (path, expected) = (&entry.path, entry.checksum());
+        let path = &entry.path;
+        let expected = entry.checksum();
         return Err(
             client.error(format!("{path} has checksum {found}, not {expected}; it was discarded, so run again"))
         );

@@ -72,7 +72,8 @@ fn shards(path: &str, paths: &[String]) -> Option<Vec<String>> {
 
 /// Whether `word` stands alone in `path`, in any case: `F16` is not in `BF16`, nor `Q4_K` in `Q4_K_M`.
 fn has_word(path: &str, word: &str) -> bool {
-    let (path, word) = (path.to_lowercase(), word.to_lowercase());
+    let path = path.to_lowercase();
+    let word = word.to_lowercase();
     path.match_indices(&word).any(|(start, _)| {
         !path[..start].ends_with(char::is_alphanumeric)
             && !path[start + word.len()..].starts_with(|next: char| next.is_alphanumeric() || next == '_')

@@ -82,7 +82,8 @@ impl<'a> Client<'a> {
         }
         let api = format!("{}/api/models/{}", self.hub.endpoint, self.repo);
         let Revision { sha } = self.json(self.get(&format!("{api}/revision/main"), 0)?)?;
-        let (mut entries, mut url) = (Vec::<Entry>::new(), format!("{api}/tree/{sha}?recursive=true"));
+        let mut entries = Vec::<Entry>::new();
+        let mut url = format!("{api}/tree/{sha}?recursive=true");
         for _ in 0..MAX_PAGES {
             let response = self.get(&url, 0)?;
             let link = response.headers().get("link").and_then(|link| link.to_str().ok());

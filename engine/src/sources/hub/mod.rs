@@ -32,7 +32,8 @@ impl Hub {
     }
 
     fn cached(&self, repo: &str, quant: Option<&str>, progress: Progress) -> Option<Result<PathBuf>> {
-        let (cache, recipe) = (HubCache::new(&self.cache, repo), quant.and_then(|quant| quant.parse::<Recipe>().ok()));
+        let cache = HubCache::new(&self.cache, repo);
+        let recipe = quant.and_then(|quant| quant.parse::<Recipe>().ok());
         let in_snapshot = |commit: String| Some((choose(&cache.files(&commit), quant).ok()?, commit));
         if let Some((choice, commit)) = cache.commits().into_iter().find_map(in_snapshot) {
             return Some(self.finish(repo, &commit, choice, progress));
@@ -83,7 +84,8 @@ impl Hub {
         files: &[String],
         progress: Progress,
     ) -> Result<()> {
-        let (cache, client) = (HubCache::new(&self.cache, repo), Client::new(self, repo));
+        let cache = HubCache::new(&self.cache, repo);
+        let client = Client::new(self, repo);
         let wanted: Vec<_> = files.iter().filter_map(|file| entries.iter().find(|entry| &entry.path == file)).collect();
         if files[0] == "config.json" {
             // A model that cannot be converted is refused before its weights are fetched.

@@ -71,7 +71,8 @@ impl Layout {
 
     pub fn sizes(&self) -> Sizes {
         let [common, embeddings, experts] = Part::ALL.map(|part| part_bytes(&self.tensors, part));
-        let (payload, manifest) = (common + embeddings + experts, self.manifest.to_bytes());
+        let payload = common + embeddings + experts;
+        let manifest = self.manifest.to_bytes();
         let tokenizer = self.manifest.tokenizer.iter().map(|asset| asset.bytes).sum();
         let indexes = (manifest.len() + manifest::sum_line(&manifest).len() + self.metadata.len()) as u64
             + self.manifest.checksums.bytes;

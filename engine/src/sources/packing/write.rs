@@ -46,7 +46,8 @@ impl Layout {
 
     /// For a caller that holds [`lock_source`].
     pub(super) fn write_in_turn(&self, output: &Path, resume: bool, progress: Progress) -> Result<Outcome> {
-        let (staging, chunks) = (journal::staging(&absolute(output)?), Chunk::all(&self.tensors));
+        let staging = journal::staging(&absolute(output)?);
+        let chunks = Chunk::all(&self.tensors);
         if resume && Pack::is_at(output) {
             return self.accept_finished(output, &staging, &chunks, progress);
         }
@@ -61,7 +62,9 @@ impl Layout {
         }
         self.check_space(output)?;
 
-        let (mut journal, draft, heading) = (Journal::open(&staging)?, staging.join(DRAFT), self.heading()?);
+        let mut journal = Journal::open(&staging)?;
+        let draft = staging.join(DRAFT);
+        let heading = self.heading()?;
         match &journal.heading {
             None if draft.exists() => return Err(Error::file(staging, format!("has a damaged journal; {RESTART}"))),
             None => journal.begin(&heading)?,
@@ -130,7 +133,9 @@ impl Layout {
         check_source: bool,
         progress: Progress,
     ) -> Result<Option<String>> {
-        let (sources, total, mut done) = (self.sources()?, total_bytes(chunks), 0);
+        let sources = self.sources()?;
+        let total = total_bytes(chunks);
+        let mut done = 0;
         let check = |chunk: &Chunk, buffer: &mut [u8]| {
             let tensor = &self.tensors[chunk.tensor];
             if !chunk.is_intact(&files[tensor.shard], checksums, buffer)? {
@@ -157,7 +162,8 @@ impl Layout {
         journal: &mut Journal,
         progress: Progress,
     ) -> Result<()> {
-        let (sources, total) = (self.sources()?, done + total_bytes(chunks));
+        let sources = self.sources()?;
+        let total = done + total_bytes(chunks);
         let copy = |chunk: &Chunk, buffer: &mut [u8]| {
             self.read_source(&sources, chunk, buffer)?;
             buffer[chunk.bytes.len()..chunk.padded_len()].fill(0);

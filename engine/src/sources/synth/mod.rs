@@ -74,8 +74,10 @@ impl Preset {
     pub fn write_unless(&self, path: &Path, seed: u64, progress: Progress, cancel: &AtomicBool) -> Result<()> {
         let (tensors, contents): (Vec<_>, Vec<_>) = self.tensors().into_iter().unzip();
         let mut writer = Writer::create(path, &self.metadata(), &tensors)?;
-        let (mut done, total) = (0, tensors.iter().map(|tensor| tensor.size() as u64).sum());
-        let (label, mut bytes) = (format!("generating {}", self.name), Vec::new());
+        let mut done = 0;
+        let total = tensors.iter().map(|tensor| tensor.size() as u64).sum();
+        let label = format!("generating {}", self.name);
+        let mut bytes = Vec::new();
         for (tensor, contents) in tensors.iter().zip(contents) {
             let piece = PIECE / tensor.shape[0] * tensor.shape[0];
             for first in (0..tensor.weights()).step_by(piece) {

@@ -77,7 +77,8 @@ impl Generator {
     pub fn complete(&mut self, prompt: &[u32], mut on_text: impl FnMut(&str) -> ControlFlow<()>) -> Result<Reply> {
         let limit = self.allowance(prompt)?;
         let mut reply = Reply { prompt_tokens: prompt.len(), ..Reply::default() };
-        let (mut stream, mut text) = (TextStream::default(), String::new());
+        let mut stream = TextStream::default();
+        let mut text = String::new();
         let mut emit = |piece: String| {
             text += &piece;
             if piece.is_empty() { ControlFlow::Continue(()) } else { on_text(&piece) }
@@ -92,7 +93,8 @@ impl Generator {
         reply.first_token_s = next.is_ok().then_some(reply.prefill_s);
         reply.prefill_tps = reply.first_token_s.map(|seconds| (prompt.len() - reply.reused_tokens) as f64 / seconds);
 
-        let (mut all, mut speculator) = (prompt.to_vec(), Speculator::default());
+        let mut all = prompt.to_vec();
+        let mut speculator = Speculator::default();
         let at_limit = if limit < self.max_new.unwrap_or(Self::DEFAULT_MAX_NEW) { Stop::Context } else { Stop::Limit };
         reply.stop = 'reply: loop {
             let tokens = match next {
@@ -141,7 +143,9 @@ impl Generator {
 
     /// How many tokens may follow `prompt`.
     pub(crate) fn allowance(&self, prompt: &[u32]) -> Result<usize> {
-        let (length, context, least) = (prompt.len(), self.session.plan().context, self.max_new.unwrap_or(1));
+        let length = prompt.len();
+        let context = self.session.plan().context;
+        let least = self.max_new.unwrap_or(1);
         if length == 0 || least == 0 {
             return Err(Error::Invalid(if length == 0 { "the prompt is empty" } else { "max-new is zero" }.into()));
         }
@@ -166,7 +170,8 @@ impl Generator {
         if guesses.is_empty() && self.sampler.is_greedy() {
             return Ok(vec![self.sampler.sample(self.session.feed_greedy(last)?)?]);
         }
-        let (held, mut drawn) = (self.session.tokens().len(), Vec::new());
+        let held = self.session.tokens().len();
+        let mut drawn = Vec::new();
         let mut on_track = Ok(true);
         self.session.feed_all(&[&[last], guesses].concat(), |_, logits| {
             if let Ok(true) = on_track {

@@ -72,10 +72,13 @@ mod tests {
 
     /// The time that 2,000 tokens take, where a plain step takes 1.
     fn simulate(all_right: bool, cost_of_a_guess: f64) -> f64 {
-        let (mut speculator, mut tokens, mut time) = (Speculator::default(), 0, 0.0);
+        let mut speculator = Speculator::default();
+        let mut tokens = 0;
+        let mut time = 0.0;
         while tokens < 2000 {
             let guessed = speculator.guess(&TEXT).len();
-            let (right, seconds) = (if all_right { guessed } else { 0 }, 1.0 + cost_of_a_guess * guessed as f64);
+            let right = if all_right { guessed } else { 0 };
+            let seconds = 1.0 + cost_of_a_guess * guessed as f64;
             speculator.record(guessed, right, seconds);
             (tokens, time) = (tokens + 1 + right, time + seconds);
         }

@@ -97,7 +97,8 @@ impl Encoder {
     }
 
     fn tables(&self, usable: &[bool]) -> tokenizers::Result<tokenizers::Tokenizer> {
-        let (ids, tokens) = (Vec::from_iter((0..usable.len()).filter(|&id| usable[id])), &self.vocabulary.tokens);
+        let ids = Vec::from_iter((0..usable.len()).filter(|&id| usable[id]));
+        let tokens = &self.vocabulary.tokens;
         let merges = if self.merges.is_empty() {
             self.vocabulary.implied_merges(&ids)
         } else {
@@ -145,9 +146,11 @@ pub(super) mod tests {
     pub fn vocabulary(scheme: Scheme, joins: &[(usize, usize)], scored: bool) -> Vocabulary {
         let is_pieces = matches!(scheme, Scheme::Pieces(_));
         let letters = if is_pieces { ["▁", "a", "b", "é"].as_slice() } else { &["Ġ", "a", "b", "Ã", "©"] };
-        let (mut tokens, mut merges) = (Vec::from_iter(letters.iter().map(ToString::to_string)), Vec::new());
+        let mut tokens = Vec::from_iter(letters.iter().map(ToString::to_string));
+        let mut merges = Vec::new();
         for &(left, right) in joins {
-            let (left, right) = (tokens[left % tokens.len()].clone(), tokens[right % tokens.len().min(8)].clone());
+            let left = tokens[left % tokens.len()].clone();
+            let right = tokens[right % tokens.len().min(8)].clone();
             tokens.extend(Some(format!("{left}{right}")).filter(|both| !tokens.contains(both)));
             merges.push((left, right));
         }

@@ -44,7 +44,8 @@ impl Tokenizer {
         let own = metadata::read_tokens(&gguf.metadata)?;
         let mut given = folder::read(folder, own.tokens.len())?;
         if let Some(id) = (0..own.tokens.len()).find(|&id| !own.agrees(&given, id)) {
-            let (theirs, ours) = (&given.tokens[id], &own.tokens[id]);
+            let theirs = &given.tokens[id];
+            let ours = &own.tokens[id];
             let cause =
                 format!("this tokenizer is another model's: token {id} is {theirs:?}, but {ours:?} in the GGUF");
             return Err(Error::file(folder, cause));
@@ -54,7 +55,8 @@ impl Tokenizer {
     }
 
     fn new(vocabulary: Vocabulary, origin: &Path) -> Result<Self> {
-        let (scheme, mut framing) = (vocabulary.scheme, vocabulary.framing.clone());
+        let scheme = vocabulary.scheme;
+        let mut framing = vocabulary.framing.clone();
         let ends = (0..).zip(&vocabulary.tokens).filter(|(_, token)| ENDS.contains(&token.as_str()));
         framing.ends.extend(ends.map(|(id, _)| id));
         let encoder = Encoder::new(vocabulary).map_err(|cause| bad_vocabulary(origin, cause))?;

@@ -18,10 +18,14 @@ pub fn build(
     ids: &[usize],
     merges: Vec<(String, String)>,
 ) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let (tokens, kinds, scheme) = (&vocabulary.tokens, &vocabulary.kinds, vocabulary.scheme);
+    let tokens = &vocabulary.tokens;
+    let kinds = &vocabulary.kinds;
+    let scheme = vocabulary.scheme;
     let given = || ids.iter().map(|&id| (id, &tokens[id]));
     let mut config = BpeConfig::default();
-    let (mut normalizers, mut piece_normalizer, mut pre_tokenizer) = (Vec::new(), None, PreTokenizer::None);
+    let mut normalizers = Vec::new();
+    let mut piece_normalizer = None;
+    let mut pre_tokenizer = PreTokenizer::None;
     match scheme {
         Scheme::Bytes(splitting) => {
             (config.byte_level, config.ignore_merges) = (true, splitting.whole_words);
@@ -48,14 +52,16 @@ pub fn build(
     let is_run = |text: &str| text.trim_start_matches(SPACE).is_empty();
     let runs = merges.iter().filter(|(left, right)| is_run(left) && is_run(right));
     let merged_runs: Vec<usize> = runs.map(|(left, right)| left.len() + right.len()).collect();
-    let (mut added, mut added_ids) = (Vec::new(), HashMap::new());
+    let mut added = Vec::new();
+    let mut added_ids = HashMap::new();
     for (id, token) in given().filter(|&(id, _)| kinds[id].is_literal()) {
         // An added run of spaces that no merge builds has to be found in the text.
         let unbuilt = scheme == Scheme::Pieces(Prefix::None) && is_run(token) && !merged_runs.contains(&token.len());
         added.push(AddedToken::from(token, true).normalized(unbuilt));
         added_ids.entry(token.as_str()).or_insert(id as u32);
     }
-    let (mut literals, chain) = (AddedVocabulary::new(), NormalizerChain(&normalizers));
+    let mut literals = AddedVocabulary::new();
+    let chain = NormalizerChain(&normalizers);
     literals.add_tokens(added, tokens.len(), |token| added_ids.get(token).copied(), Some(&chain))?;
 
     // In reverse, so that the first of two equal spellings wins. A literal outside the byte alphabet would
@@ -65,7 +71,8 @@ pub fn build(
     };
     config.vocab = given().rev().filter(is_piece).map(|(id, token)| (token.clone(), id as u32)).collect();
     config.merges = merges;
-    let (model, frame) = (Model::BPE(BPE::from_config(config)?), PostProcessor::default());
+    let model = Model::BPE(BPE::from_config(config)?);
+    let frame = PostProcessor::default();
     Ok(tokenizers::Tokenizer::from_parts(
         literals,
         normalizers,

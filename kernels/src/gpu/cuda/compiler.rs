@@ -36,7 +36,8 @@ pub fn traits(architecture: i32, units: usize) -> Traits {
 /// compiled again, and a folder that cannot be written only costs time.
 pub fn cached(source: &str, architecture: i32, folder: Option<&Path>) -> Result<Vec<u8>> {
     let Some(folder) = folder else { return compile(source, architecture) };
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: both pointers are valid.
     unsafe { sys::nvrtcVersion(&mut major, &mut minor) };
     let key = Sha256::digest(format!("{major}.{minor} {:?} {source}", options(architecture)));
@@ -63,7 +64,8 @@ pub fn compile(source: &str, architecture: i32) -> Result<Vec<u8>> {
     let program = result::create_program(&source, None).map_err(|cause| Error(format!("NVRTC failed: {cause}")))?;
     // SAFETY: the program and its source live until it is destroyed here, and `code` has the size that NVRTC asks for.
     unsafe {
-        let (mut size, mut code) = (0, Vec::<u8>::new());
+        let mut size = 0;
+        let mut code = Vec::<u8>::new();
         let outcome = result::compile_program(program, &options(architecture)).and_then(|()| {
             sys::nvrtcGetCUBINSize(program, &mut size).result()?;
             code.resize(size, 0);

@@ -61,7 +61,8 @@ impl Context {
         if !is_present() {
             return Err(Error("no NVIDIA driver with a GPU was found".into()));
         }
-        let (device, mut version) = (result::device::get(0)?, 0);
+        let device = result::device::get(0)?;
+        let mut version = 0;
         // SAFETY: the pointer is valid.
         unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
         // SAFETY: the device exists.

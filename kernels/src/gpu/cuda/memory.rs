@@ -37,7 +37,8 @@ impl Holdings {
         Context::get()?;
         // SAFETY: kernels write each buffer before they read it. Unaligned loads may reach into the padding.
         let address = unsafe { result::malloc_sync(bytes.max(1).next_multiple_of(256)) }.map_err(|cause| {
-            let (mib, free) = (bytes.div_ceil(1 << 20), result::mem_get_info().map_or(0, |(free, _)| free >> 20));
+            let mib = bytes.div_ceil(1 << 20);
+            let free = result::mem_get_info().map_or(0, |(free, _)| free >> 20);
             Error(format!("{}, when asked for {mib} MiB with {free} MiB free; lower `gpu-memory`", Error::from(cause)))
         })?;
         self.lock().allocations.push(address);
@@ -45,7 +46,8 @@ impl Holdings {
     }
 
     pub fn mirror(&self, memory: &Memory) -> Result<Address> {
-        let (start, bytes) = (memory.raw().as_ptr().addr(), memory.raw().len());
+        let start = memory.raw().as_ptr().addr();
+        let bytes = memory.raw().len();
         let address = self.allocate(bytes)?;
         self.lock().mirrors.push((start..start + bytes, address));
         Ok(address)
@@ -54,7 +56,8 @@ impl Holdings {
     pub fn place(&self, weights: &[Matrix]) -> Result<Vec<Address>> {
         let padded = |matrix: &Matrix| matrix.size().next_multiple_of(256);
         let mut end = self.allocate(weights.iter().map(padded).sum())?;
-        let (mut addresses, mut pieces) = (Vec::new(), Vec::new());
+        let mut addresses = Vec::new();
+        let mut pieces = Vec::new();
         for matrix in weights {
             let spans = matrix.span().step_by(PIECE).map(|start| start..matrix.span().end.min(start + PIECE));
             pieces.extend(spans.zip((end..).step_by(PIECE)).map(|(span, to)| (&matrix.memory, span, to)));
@@ -70,7 +73,8 @@ impl Holdings {
                 .map(|()| addresses);
         }
         in_parallel(&shares, |share| -> Result<()> {
-            let (staging, pins) = (Memory::zeroed(PIECE)?, Holdings::default());
+            let staging = Memory::zeroed(PIECE)?;
+            let pins = Holdings::default();
             pins.pin(&staging)?;
             share.iter().try_for_each(|(memory, span, to)| {
                 // SAFETY: the pages are this thread's, and the last copy from them has finished.
@@ -97,7 +101,8 @@ fn copy(bytes: &[u8], to: Address) -> Result<()> {
 impl Bus for Holdings {
     fn pin(&self, memory: &Arc<Memory>) -> Result<()> {
         Context::get()?;
-        let (start, bytes) = (memory.raw().as_mut_ptr().cast(), memory.raw().len());
+        let start = memory.raw().as_mut_ptr().cast();
+        let bytes = memory.raw().len();
         // SAFETY: the pages stay mapped until they are unregistered.
         unsafe { sys::cuMemHostRegister_v2(start, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }.result()?;
         self.lock().pinned.push(memory.clone());
@@ -117,7 +122,8 @@ impl Bus for Holdings {
 
 impl Drop for Holdings {
     fn drop(&mut self) {
-        let (held, _) = (self.lock(), Context::get());
+        let held = self.lock();
+        let _ = Context::get();
         // SAFETY: nothing uses these any more. If a call fails, the context is lost, and its memory with it.
         unsafe {
             held.allocations.iter().for_each(|&address| _ = result::free_sync(address));

@@ -75,8 +75,8 @@ impl Cuda {
             attrs: &mut overlap,
             numAttrs: u32::from(self.context.architecture >= 90),
         };
-        let (function, mut parameters) =
-            (self.functions[launch.kernel].0, [launch.arguments.as_ptr().cast_mut().cast()]);
+        let function = self.functions[launch.kernel].0;
+        let mut parameters = [launch.arguments.as_ptr().cast_mut().cast()];
         // SAFETY: the kernel's one parameter is no larger than `arguments`, whose buffers outlive the stream's work.
         Ok(unsafe { sys::cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), std::ptr::null_mut()) }
             .result()?)

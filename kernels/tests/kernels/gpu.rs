@@ -2,17 +2,17 @@
 
 use std::io::{Write, stderr};
 
+use particle_kernels::gpu::emulator::Emulator;
+use particle_kernels::gpu::parts::{Driver, Gpu, Kernel, Program, preamble};
+use particle_kernels::gpu::{connect, is_present};
+use particle_kernels::validate::sample::{Outputs, Sample, capacity};
+use particle_kernels::validate::{self, Check};
+use particle_kernels::{
+    Activations, AttentionShape, Choice, Device, Format, Gating, KvType, Mixture, Rope, RopeStyle, Shape,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-
-use super::driver::Driver;
-use super::emulator::Emulator;
-use super::state::Gpu;
-use super::{connect, is_present};
-use crate::validate::sample::{Outputs, Sample, capacity};
-use crate::validate::{self, Check};
-use crate::{Activations, AttentionShape, Choice, Device, Format, Gating, KvType, Mixture, Rope, RopeStyle, Shape};
 
 type Connect<'a> = &'a dyn Fn() -> Box<dyn Driver>;
 
@@ -118,9 +118,8 @@ fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
 #[test]
 #[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
 fn a_pointer_without_its_address_space_does_not_compile_for_metal() {
-    let preamble = super::kernel::preamble(Device::Metal, &Sample::shape(), KvType::F16);
-    let source =
-        super::kernel::Kernel::new(super::kernel::Program::Combine, 128).with(&[("BRANCHES", 2)]).text(&preamble);
+    let preamble = preamble(Device::Metal, &Sample::shape(), KvType::F16);
+    let source = Kernel::new(Program::Combine, 128).with(&[("BRANCHES", 2)]).text(&preamble);
     let load = |source: String| Emulator::boxed(None).load(&[source]);
     let refusal = load(source.replace("DEVICE float* residual =", "float* residual =")).unwrap_err();
     assert!(refusal.0.contains("cannot initialize a variable of type 'float *'"), "{refusal}");
