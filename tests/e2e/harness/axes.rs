@@ -36,7 +36,7 @@ fn a_route_policy_is_labelled_and_needs_a_cache_of_a_known_size() {
     lab.plan("rounds = 2", "[[candidate]]\nroute-policy = 'cache-aware'");
     lab.run("experiment test.toml").refused("give `memory` or `expert-cache-slots`");
 
-    let arms = "[baseline]\nexpert-cache-slots = 6\n[[candidate]]\nroute-policy = ['cache-aware', 'drop-missed']";
+    let arms = "[baseline]\nexpert-cache-slots = 8\nprefetch = 0\n[[candidate]]\nroute-policy = ['cache-aware', 'drop-missed']";
     lab.plan("rounds = 2", &format!("{arms}\ncache-bias = 0.5\ndrop-below = 0.4"));
     let ran = lab.run("experiment test.toml --out out --decode-tokens 24").expect(0);
     assert!(ran.stdout.contains("approximate: route-policy = drop-missed"), "{}", ran.stdout);
