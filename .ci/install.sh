@@ -8,8 +8,11 @@ install_debian() {
     $sudo apt-get install -qqy --no-install-recommends "$@"
 }
 
-# The newest that conda-forge has for these targets. It is older than `rust-version`, hence --ignore-rust-version.
-install_cross_rust() {
+# The newest Rust that conda-forge has for both targets is older than `rust-version`. So cargo gets
+# --ignore-rust-version, and the library features that have become stable since are turned on.
+use_cross_rust() {
     [ -d "$tools/rust" ] ||
-        micromamba create -qy -p "$tools/rust" -c conda-forge rust=1.96 rust-std-aarch64-{apple-darwin,unknown-linux-gnu}=1.96
+        micromamba create -qy -p "$tools/rust" -c conda-forge rust=1.94 rust-std-aarch64-{apple-darwin,unknown-linux-gnu}=1.94
+    export PATH="$tools/rust/bin:$PATH" CARGO_TARGET_DIR=target/cross
+    export RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(atomic_try_update)'
 }
