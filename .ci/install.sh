@@ -8,6 +8,10 @@ install_debian() {
     $sudo apt-get install -qqy --no-install-recommends "$@"
 }
 
+install_clang() {
+    hash clang clang++ 2>/dev/null || install_debian clang
+}
+
 # The newest Rust that conda-forge has for both targets is older than `rust-version`. So cargo gets
 # --ignore-rust-version, and the library features that have become stable since are turned on.
 use_cross_rust() {
