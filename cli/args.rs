@@ -69,9 +69,10 @@ const GPU_ROUTING: &str = "gpu-routing";
 
 impl clap::FromArgMatches for SettingsArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = SETTINGS
-            .iter()
-            .filter_map(|setting| Some((setting.name, matches.get_one::<String>(setting.name)?.as_str())));
+        let mut names = Vec::from_iter(SETTINGS.iter().map(|setting| setting.name));
+        // Of two flags for one choice, the later holds.
+        names.sort_by_key(|name| matches.index_of(name));
+        let given = names.into_iter().filter_map(|name| Some((name, matches.get_one::<String>(name)?.as_str())));
         let pairs = given.chain(matches.get_flag(GPU_ROUTING).then_some(("routing", "device")));
         Ok(SettingsArgs { pairs: pairs.map(|(name, value)| (name.into(), value.into())).collect() })
     }

@@ -49,6 +49,17 @@ fn a_route_policy_is_labelled_and_needs_a_cache_of_a_known_size() {
 }
 
 #[test]
+fn the_later_of_the_two_flags_for_grouping_holds() {
+    let grouping = |flags: &str| {
+        let line = format!("bench --json --model synth:tiny --backend cpu --prompt-tokens 2 --decode-tokens 1 {flags}");
+        let pass: serde_json::Value = serde_json::from_str(&stdout(particle().args(line.split(' ')))).unwrap();
+        pass["kernels"]["grouping"].clone()
+    };
+    assert_eq!(grouping("--grouping waves --grouped-experts=false"), "single");
+    assert_eq!(grouping("--grouped-experts=false --grouping waves"), "waves");
+}
+
+#[test]
 fn every_axis_is_listed() {
     let listed = stdout(particle().arg("variants"));
     for row in ["grouping waves", "cache-policy lru", "predictor transitions", "route-policy cache-aware approximate"] {
