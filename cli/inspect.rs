@@ -1,10 +1,11 @@
 //! `particle inspect`: what a model is, and its memory plan. It reads only the header.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use particle_engine::{Model, Plan, Size};
+use particle_kernels::MixerShape;
 
 use crate::args::{ModelArgs, SettingsArgs};
 use crate::output::table;
@@ -58,20 +59,32 @@ fn model_rows(model: &Model) -> Vec<(&'static str, String)> {
             format!("{count} a layer, {} used, {} wide, {:?} gating", mixture.top_k, mixture.width, mixture.gating)
         }
     };
-    let heads =
-        shape.attention.iter().map(|it| format!("{} heads of {}, {} KV heads", it.heads, it.head_size, it.kv_heads));
-    let heads = BTreeSet::from_iter(heads);
+    let mut mixers = BTreeMap::<_, usize>::new();
+    shape.mixers.iter().for_each(|mixer| *mixers.entry(in_words(mixer)).or_default() += 1);
+    let mixers = Vec::from_iter(mixers.iter().map(|(mixer, layers)| format!("{layers} × {mixer}")));
     vec![
         ("model", model.gguf.metadata.path.display().to_string()),
         ("architecture", config.architecture.clone()),
         ("size", format!("{} in {} file(s), {weights} parameters", Size(bytes as u64), model.gguf.files.len())),
         ("tensors", census.join(", ")),
         ("layers", format!("{}, {} of them dense; hidden size {}", shape.layers, config.dense_layers, shape.hidden)),
-        ("attention", format!("{}; context {}", Vec::from_iter(heads).join(" or "), config.context)),
+        ("attention", format!("{}; context {}", mixers.join("; "), config.context)),
         ("experts", experts),
         ("vocabulary", shape.vocabulary.to_string()),
         ("read a token", Size(model.bytes_per_token()).to_string()),
     ]
+}
+
+fn in_words(mixer: &MixerShape) -> String {
+    let it = match mixer {
+        MixerShape::DeltaNet(it) => return format!("delta net, {} heads of {}", it.value_heads, it.head_size),
+        MixerShape::Attention(it) => it,
+    };
+    let mut words = format!("{} heads of {}, {} KV heads", it.heads, it.head_size, it.kv_heads);
+    words.extend(it.latent.map(|_| ", latent".to_string()));
+    words.extend(it.window.map(|window| format!(", window {window}")));
+    words.extend(it.indexer.as_ref().map(|indexer| format!(", best {} positions", indexer.top_blocks * indexer.block)));
+    words
 }
 
 fn plan_rows(plan: &Plan) -> Vec<(&'static str, String)> {

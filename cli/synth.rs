@@ -13,7 +13,7 @@ use crate::signals::stop_flag;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// tiny, small or sarvam-30b (19.6 GB)
+    /// A real model's shape, such as sarvam-30b (19.6 GB), or a tiny one; a wrong name lists them
     preset: String,
     /// The GGUF to write [default: the cache's copy, which `--model synth:PRESET` uses]
     #[arg(long, alias = "output", value_name = "FILE")]

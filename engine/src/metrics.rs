@@ -12,9 +12,15 @@ named_enum!(
     /// The steps of the forward pass, in their order.
     Operation {
         Embedding = "embedding",
+        /// How much of the n-grams' embeddings each stream takes, and adding that to the residual.
+        NgramGate = "ngram-gate",
+        Ngrams = "ngrams",
         AttentionNorm = "attention-norm",
         Qkv = "qkv",
+        /// Choosing the blocks that sparse attention sees.
+        Selection = "selection",
         Attention = "attention",
+        DeltaNet = "delta-net",
         AttentionOutput = "attention-output",
         FfnNorm = "ffn-norm",
         Router = "router",

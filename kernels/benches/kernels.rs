@@ -4,12 +4,14 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use particle_kernels::attention::{KvPages, Queries};
+use particle_kernels::attention::{Pages, Queries};
 use particle_kernels::projection::Inputs;
 use particle_kernels::registry::{ATTENTIONS, PROJECTIONS, ROUTINGS, Variant};
+use particle_kernels::validate::sample::Sample;
 use particle_kernels::{
     Activations, AttentionShape, Batch, Format, Isa, KvType, Matrix, PAGE, Pool, Rope, RopeStyle, Segment,
 };
+use particle_kernels::{MixerShape, PageKind, Shape};
 
 /// Larger than a processor's caches, so that weights come from memory as they do in a model.
 const MATRIX_BYTES: usize = 192 << 20;
@@ -63,19 +65,18 @@ fn attention(criterion: &mut Criterion) {
         KvType::ALL.iter().flat_map(|kv_type| [(kv_type, 8, 1), (kv_type, 64, 1), (kv_type, 8, 32)])
     {
         let rope = Rope::new(RopeStyle::Halves, 1e4, size);
-        let mut pages =
-            KvPages::new(kv_type, &[AttentionShape { heads, kv_heads, head_size: size, rope, scale: 0.125 }]);
-        let table = Vec::from_iter(0..context / PAGE);
-        table.iter().for_each(|&page| pages.open(page, None).unwrap());
+        let mixers = vec![MixerShape::Attention(AttentionShape::new(heads, kv_heads, size, rope, 0.125))];
+        let mut pages = Pages::new(kv_type, &Shape { mixers, ..Sample::shape() });
+        let segment = Segment { tokens: context, pages: Vec::from_iter(0..context / PAGE), ..Segment::default() };
+        segment.pages.iter().for_each(|&page| pages.open(PageKind::Full, page, None).unwrap());
         let stored = floats(context + 2 * kv_heads * size);
-        let segments = vec![Segment { position: 0, tokens: context, wanted: 0, pages: table.clone() }];
-        pages.store(&mut pool, 0, &Batch { segments, is_prefill: false }, |position| &stored[position..]).unwrap();
-        let cache = pages.cache(0, &table);
+        let batch = Batch { segments: vec![segment.clone()], is_prefill: false };
+        pages.store(&mut pool, 0, &batch, |position| &stored[position..]).unwrap();
+        let cache = pages.cache(0, &segment);
         let (values, mut out) = (floats(tokens * heads * size), vec![0.0; tokens * heads * size]);
-        let queries =
-            Queries { values: &values, stride: heads * size, tokens, heads, position: context - tokens, scale: 0.125 };
+        let queries = Queries::new(&values, heads, size, context - tokens, 0.125);
         let mut group = criterion.benchmark_group(format!("attention/{kv_type}/{heads}-heads/{tokens}-tokens"));
-        group.throughput(Throughput::BytesDecimal((table.len() * pages.page_bytes()) as u64));
+        group.throughput(Throughput::BytesDecimal((segment.pages.len() * pages.bytes()[0]) as u64));
         for (name, attend, isa) in runs(ATTENTIONS.all()) {
             group.bench_function(name, |bencher| {
                 bencher.iter(|| attend(&mut pool, isa, &queries, &cache, black_box(&mut out)))

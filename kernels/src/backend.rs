@@ -7,47 +7,102 @@ use std::sync::Arc;
 
 use crate::grouping::{Grouper, Job, Part, Split};
 use crate::routing::Routes;
-use crate::{Batch, Choice, Ffn, Matrix, Memory, Pick, Pool, QkNorms, Result, Router};
-
-/// A back end's working values, one row for each token of the batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Buffer {
-    Residual,
-    Normed,
-    /// Queries, keys, then values.
-    Qkv,
-    Attended,
-}
+use crate::{
+    Attention, Batch, Buffer, Choice, ConvolutionShape, DeltaNet, Error, Ffn, Linear, Map, Matrix, Memory, PageKind,
+    Pick, Pool, Result, Router, View,
+};
 
 /// Norms, mixers, routers and the head.
+///
+/// A product reads and writes whole rows, which are as long as its matrices make them.
 pub trait Dense {
     /// Starts a batch. `Residual = embeddings`.
     fn begin(&mut self, batch: Batch, embeddings: &[f32]) -> Result<()>;
 
-    /// `Normed = rms_norm(Residual) * weights`.
+    /// Sets a row of `to` for each token.
+    fn write(&mut self, to: Buffer, values: &[f32]) -> Result<()>;
+
+    /// `Normed = rms_norm(Residual) * weights`, for a residual of one stream.
     fn normalize(&mut self, weights: &Matrix) -> Result<()>;
 
-    /// `Qkv = parts × Normed`, from one fused matrix or three.
-    fn project_qkv(&mut self, layer: usize, parts: &[Matrix]) -> Result<()>;
+    /// A source in the buffer of `to` is either `to` itself, or apart from it.
+    fn map(&mut self, map: Map, from: View, to: View) -> Result<()>;
 
-    /// Normalizes and rotates queries and keys, stores keys and values, and sets `Attended`.
-    /// With `narrow`, the batch is [narrowed](Batch::narrow) once they are stored.
-    fn attend(&mut self, layer: usize, norms: Option<&QkNorms>, narrow: bool) -> Result<()>;
+    /// `to = parts × from`, side by side.
+    fn project(&mut self, parts: &[Linear], from: Buffer, to: Buffer) -> Result<()>;
 
-    /// `Residual += residual_scale * weights × Attended`.
-    fn add_projection(&mut self, weights: &Matrix) -> Result<()>;
+    /// The same for each of `heads`, which has an equal run of the weights' rows, and of `from` and `to`.
+    fn project_heads(&mut self, weights: &Matrix, heads: usize, from: Buffer, to: Buffer) -> Result<()>;
+
+    /// `Residual += residual_scale * linear × from`.
+    fn add_projection(&mut self, linear: &Linear, from: Buffer) -> Result<()>;
+
+    fn convolve(&mut self, convolution: Convolution, from: View, to: Buffer) -> Result<()>;
+
+    /// Sets `Attended` by the delta rule: from the queries, keys and values in `Wide`, and the betas and alphas in `Qkv`.
+    fn recur(&mut self, layer: usize, net: &DeltaNet) -> Result<()>;
+
+    /// Rotates the indexer's queries in `Qkv` and its pooled keys in `Packed`, stores those that end a block, and sets
+    /// `Selection`, whose rows have a value for each of [`Batch::most_pages`].
+    fn select(&mut self, layer: usize) -> Result<()>;
+
+    /// Normalizes and rotates the queries and keys in `Qkv`, stores keys and values, and sets `Attended`: with
+    /// `only_wanted`, a row for each wanted token alone.
+    fn attend(&mut self, layer: usize, attention: &Attention, only_wanted: bool) -> Result<()>;
+
+    /// [Narrows](Batch::narrow) the batch. Only `kept` keep their rows, and `Attended` if it has just the wanted ones.
+    fn narrow(&mut self, kept: &[View]) -> Result<()>;
 
     /// Chooses each token's experts from `Normed`.
     fn route(&mut self, router: &Router) -> Result<()>;
 
-    /// What `router` would choose from `rms_norm(Residual) * norm`. Changes no buffer and no route.
-    fn route_early(&mut self, norm: &Matrix, router: &Router) -> Result<Vec<Pick>>;
+    /// What `router` would choose from `rms_norm(Residual) * norm`, or else from `Normed`. Changes no buffer and no route.
+    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>>;
 
     /// `logit_scale * head × Normed` for at most [`crate::Capacity::LOGIT_ROWS`] rows. With `greedy` there is one, and
     /// only its largest logit need be right.
     fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>>;
 
-    fn read(&mut self, buffer: Buffer) -> Result<&[f32]>;
+    /// A row of `width` values for each token.
+    fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Convolution<'a> {
+    pub shape: ConvolutionShape,
+    /// A row of taps for each channel, whose sum goes through a SiLU. Without them, the result is the plain mean.
+    pub weights: Option<&'a Matrix>,
+    /// Where the earlier positions lie in a recurrent state.
+    pub place: usize,
+}
+
+impl Convolution<'_> {
+    pub(crate) fn check(&self, from: View, state_len: usize) -> Result<()> {
+        let ConvolutionShape { channels, taps, .. } = self.shape;
+        let fits = (from.runs, from.len) == (1, channels)
+            && self.weights.is_none_or(|weights| weights.floats().len() == channels * taps)
+            && self.place + self.shape.state_len() <= state_len;
+        if fits { Ok(()) } else { Err(Error("a convolution does not fit its input or the recurrent state".into())) }
+    }
+}
+
+/// Which outputs of a feed-forward block are summed: the weighted routed ones in rank order, then the shared one.
+#[derive(Clone, Copy)]
+pub struct Combination<'a> {
+    pub routed: bool,
+    /// A further factor for each expert.
+    pub expert_scales: Option<&'a Matrix>,
+    pub shared: bool,
+    /// Whether the shared output is multiplied by the sigmoid of the token's one value in `Packed`.
+    pub is_shared_gated: bool,
+    /// The residual has `residual_scale` times the sum added to it. Any other buffer is set to the sum.
+    pub to: Buffer,
+}
+
+impl Combination<'_> {
+    pub fn plain(routed: bool, shared: bool) -> Self {
+        Combination { routed, expert_scales: None, shared, is_shared_gated: false, to: Buffer::Residual }
+    }
 }
 
 pub struct Logits<'a> {
@@ -77,8 +132,7 @@ pub trait Experts {
         run_in_groups(self, experts, shared)
     }
 
-    /// `Residual += residual_scale * (the weighted routed outputs in rank order + the shared output)`.
-    fn combine(&mut self, routed: bool, shared: bool) -> Result<()>;
+    fn combine(&mut self, combination: Combination) -> Result<()>;
 }
 
 pub(crate) fn run_in_groups(
@@ -120,10 +174,16 @@ pub trait Backend: Dense + Experts + Send {
         Ok(None)
     }
 
-    /// Gives memory to a KV page, which holds [`crate::PAGE`] positions of all layers. Callers use the lowest numbers.
-    fn open_page(&mut self, page: usize, copy_of: Option<usize>) -> Result<()>;
+    /// Gives memory to a page. Callers use the lowest numbers.
+    fn open_page(&mut self, kind: PageKind, page: usize, copy_of: Option<usize>) -> Result<()>;
 
-    fn close_page(&mut self, _page: usize) {}
+    fn close_page(&mut self, _kind: PageKind, _page: usize) {}
+
+    /// A page's bytes. Their layout is this kind of back end's own.
+    fn read_page(&mut self, kind: PageKind, page: usize) -> Result<&[u8]>;
+
+    /// Makes an open page what [`Backend::read_page`] gave.
+    fn write_page(&mut self, kind: PageKind, page: usize, bytes: &[u8]) -> Result<()>;
 
     /// During a rehearsal, operations compute nothing, and its end compiles the kernels that they need, all at once.
     /// Returns whether the back end has any use for one.

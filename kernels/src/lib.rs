@@ -14,6 +14,7 @@ pub mod grouping;
 mod layer;
 pub mod math;
 mod matrix;
+mod mixer;
 mod os;
 pub mod parallel;
 pub mod plain;
@@ -21,26 +22,35 @@ mod pool;
 pub mod projection;
 pub mod pruning;
 mod quantize;
+pub mod recurrence;
 pub mod registry;
+mod rope;
 pub mod routing;
 pub mod sha256;
 mod shape;
 pub mod simd;
 pub mod validate;
 mod variant;
+mod view;
 
-pub use backend::{Backend, Buffer, Bus, Dense, DeviceTime, Experts, Logits};
-pub use batch::{Batch, PAGE, Segment};
+pub use backend::{Backend, Bus, Combination, Convolution, Dense, DeviceTime, Experts, Logits};
+pub use batch::{Batch, PAGE, PageKind, Segment, States};
 pub use choice::{Activations, Choice, Device, KvType};
 pub use format::Format;
-pub use layer::{Attention, FeedForward, Ffn, Layer, Mixer, QkNorms, Routed, Router};
+pub use layer::{
+    Attention, BranchNorms, DeltaNet, FeedForward, Ffn, Latent, Layer, Linear, Mixer, MixerKind, Ngrams, Norm,
+    PostNorms, QkNorms, Routed, Router, StreamGates,
+};
 pub use matrix::Matrix;
+pub use mixer::{AttentionShape, ConvolutionShape, DeltaShape, IndexerShape, LatentShape, MixerShape};
 pub use os::Memory;
 pub use pool::Pool;
 pub use quantize::Quantizer;
+pub use rope::{Rope, RopeStyle, Yarn};
 pub use routing::Pick;
-pub use shape::{AttentionShape, Capacity, Gating, Mixture, Rope, RopeStyle, Shape};
+pub use shape::{Capacity, ExpertGroups, Gating, Mixture, NgramShape, Nonlinearity, Shape};
 pub use simd::Isa;
+pub use view::{Buffer, Map, View};
 
 /// A back end that is missing, out of memory or asked for a kernel that it lacks.
 #[derive(Debug, thiserror::Error)]

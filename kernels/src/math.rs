@@ -1,9 +1,9 @@
 //! Element-wise arithmetic that every CPU variant shares.
 //!
-//! It is plain Rust that the compiler vectorizes, and it calls no maths library, so its bits are the same everywhere.
+//! It is plain Rust that the compiler vectorizes, and only `softplus` calls a maths library, so its bits are the same everywhere.
 
-use crate::RopeStyle;
-use crate::simd::{Simd, each};
+use crate::simd::{Simd, each, with_simd};
+use crate::{Isa, Nonlinearity, RopeStyle};
 
 /// At 1.5 * 2^23 a float's last place is worth 1, so adding this rounds and leaves the integer in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
@@ -84,21 +84,74 @@ pub fn softmax(values: &mut [f32]) {
     }
 }
 
+/// Sixteen running sums, as in [`sum`].
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; 16];
+    for (a, b) in a.chunks(16).zip(b.chunks(16)) {
+        match (a.as_array::<16>(), b.as_array::<16>()) {
+            (Some(a), Some(b)) => lanes = each!(i => a[i].mul_add(b[i], lanes[i])),
+            _ => lanes[0] += a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>(),
+        }
+    }
+    sum(&lanes)
+}
+
+/// `1 / sqrt(the sum of squares / count + epsilon)`
+#[inline(always)]
+pub fn inverse_root(values: &[f32], count: usize, epsilon: f32) -> f32 {
+    let squares = reduce(values, 0.0, |value| value * value, |a, b| a + b);
+    1.0 / (squares / count as f32 + epsilon).sqrt()
+}
+
 #[inline(always)]
 pub fn rms_norm(values: &mut [f32], weights: &[f32], epsilon: f32) {
-    let squares = reduce(values, 0.0, |value| value * value, |a, b| a + b);
-    let scale = 1.0 / (squares / values.len() as f32 + epsilon).sqrt();
+    let scale = inverse_root(values, values.len(), epsilon);
     for (value, weight) in values.iter_mut().zip(weights) {
         *value = *value * scale * weight;
     }
 }
 
-/// `out = silu(gate) * up`.
 #[inline(always)]
-pub fn swiglu(gate: &[f32], up: &[f32], out: &mut [f32]) {
-    for ((out, &gate), &up) in out.iter_mut().zip(gate).zip(up) {
-        *out = gate / (1.0 + exp(-gate)) * up;
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    x.max(0.0) + exp(-x.abs()).ln_1p()
+}
+
+/// `out = nonlinearity(gate, up)`.
+#[inline(always)]
+pub fn gate(nonlinearity: Nonlinearity, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    let all = out.iter_mut().zip(gate).zip(up);
+    match nonlinearity {
+        Nonlinearity::Silu => {
+            for ((out, &gate), &up) in all {
+                *out = silu(gate) * up;
+            }
+        }
+        Nonlinearity::Gelu => {
+            // `(1 + tanh(z)) / 2` is `sigmoid(2 z)`.
+            for ((out, &gate), &up) in all {
+                *out = gate * sigmoid(1.595_769 * gate * (1.0 + 0.044_715 * gate * gate)) * up;
+            }
+        }
+        Nonlinearity::Clamped => {
+            for ((out, &gate), &up) in all {
+                let gate = if gate > 7.0 { 7.0 } else { gate };
+                *out = gate * sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1.0);
+            }
+        }
     }
+}
+
+/// `logit = cap * tanh(logit / cap)`. What is not finite stays so.
+pub fn soft_cap(logits: &mut [f32], cap: f32) {
+    with_simd!(Isa::best(), _ => for logit in logits.iter_mut() {
+        *logit = cap * (2.0 * sigmoid(2.0 * *logit / cap) - 1.0) + *logit * 0.0;
+    });
 }
 
 /// `out += scale * values`.

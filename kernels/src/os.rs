@@ -90,13 +90,26 @@ impl Memory {
         }
     }
 
-    /// Gives the pages of `range` back to the system. Their contents become unspecified.
+    /// Gives the pages that lie wholly in `range` back to the system. Its contents become unspecified.
     ///
     /// # Safety
-    /// As for [`Memory::bytes_mut`], over whole pages.
+    /// As for [`Memory::bytes_mut`].
     pub unsafe fn release(&self, range: Range<usize>) {
-        // SAFETY: the caller has the pages to itself. If the advice fails, they merely stay.
-        let _ = unsafe { self.map.unchecked_advise_range(RELEASE, range.start, range.len()) };
+        // SAFETY: the caller has the range to itself.
+        unsafe { self.release_pages(range, rustix::param::page_size()) }
+    }
+
+    /// [`Memory::release`] for pages of `page` bytes, a multiple of the system's.
+    ///
+    /// # Safety
+    /// As for [`Memory::bytes_mut`].
+    pub unsafe fn release_pages(&self, range: Range<usize>, page: usize) {
+        // The system would round outward, into the neighbours.
+        let whole = range.start.next_multiple_of(page)..range.end - range.end % page;
+        if !whole.is_empty() {
+            // SAFETY: the caller has these pages to itself. If the advice fails, they merely stay.
+            let _ = unsafe { self.map.unchecked_advise_range(RELEASE, whole.start, whole.len()) };
+        }
     }
 }
 

@@ -131,7 +131,7 @@ fn attend(pool: &mut Pool, isa: Isa, queries: &Queries, cache: &KvCache, out: &m
             InAttention::ScoresScaled(factor) => score_scale *= factor,
             InAttention::OutputScaled(factor) => output_scale = factor,
             InAttention::OneHeadsRope if head == FAULTY_HEAD => {
-                let rope = &model.config.shape.attention[0].rope;
+                let rope = &model.config.shape.attention(0).unwrap().rope;
                 let mut angles = vec![0.0; 2 * rope.frequencies.len()];
                 rope.cos_sin(1, &mut angles);
                 math::rotate(&mut query, &angles, rope.style);

@@ -316,7 +316,7 @@ mod tests {
             (experts, top_k, spare) in (8..40usize, 1..7usize, 0..9usize),
             gating in prop::sample::select(&[Gating::Softmax, Gating::Sigmoid][..]),
         ) {
-            let mixture = Mixture { experts, top_k, gating, normalize: true, scale: 1.0, width: 0 };
+            let mixture = Mixture { experts, top_k, gating, normalize: true, scale: 1.0, width: 0, groups: None };
             for policy in CACHE_POLICIES.all() {
                 for (predictor, route) in PREDICTORS.all().iter().flat_map(|it| ROUTE_POLICIES.all().iter().map(move |route| (it, route))) {
                     let settings = Settings {

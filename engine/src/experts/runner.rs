@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use particle_kernels::{Backend, FeedForward};
+use particle_kernels::{Backend, Ffn, Routed};
 
 use super::planner::{Row, lookahead};
 use super::store::Store;
@@ -68,26 +68,36 @@ impl ExpertRunner {
         Ok(())
     }
 
-    pub fn run(
+    /// Starts reading what `layer` has picked, and what later ones are expected to. [`ExpertRunner::run`] must follow.
+    pub fn request(
         &mut self,
         layer: usize,
-        FeedForward { shared, routed }: &FeedForward,
+        is_routed: bool,
         backend: &mut dyn Backend,
-        cancel: &AtomicBool,
         recorder: &mut Recorder,
     ) -> Result<()> {
-        if let Some(store) = self.store.as_mut().filter(|_| routed.is_some()) {
+        if let Some(store) = self.store.as_mut().filter(|_| is_routed) {
             store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
         }
         if self.store.is_some() || self.trace.is_some() {
             self.look_ahead(layer, backend, recorder)?;
             recorder.lap(layer, Operation::Prefetch);
         }
+        Ok(())
+    }
+
+    pub fn run(
+        &mut self,
+        layer: usize,
+        routed: Option<&Routed>,
+        shared: Option<&Ffn>,
+        backend: &mut dyn Backend,
+        cancel: &AtomicBool,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
         match (&mut self.store, routed) {
-            (Some(store), Some(_)) => store.compute(layer, shared.as_ref(), backend, cancel, recorder),
-            (_, routed) => {
-                Ok(backend.run_resident(routed.as_ref().map_or(&[], |routed| &routed.experts), shared.as_ref())?)
-            }
+            (Some(store), Some(_)) => store.compute(layer, shared, backend, cancel, recorder),
+            (_, routed) => Ok(backend.run_resident(routed.map_or(&[], |routed| &routed.experts), shared)?),
         }
     }
 
@@ -100,7 +110,11 @@ impl ExpertRunner {
         for (later, ahead) in lookahead(self.model.routed_layers(), layer, depth, self.rows.len()) {
             let weights = &self.model.weights.layers[later];
             let early = match weights.feed_forward.routed.as_ref().filter(|_| wants_router) {
-                Some(routed) => backend.route_early(&weights.ffn_norm, &routed.router)?,
+                Some(Routed { router, .. }) => {
+                    // Mixing several streams anew would cost more than it improves on this layer's input.
+                    let plain = Some(&weights.ffn_norm.weights).filter(|_| weights.ffn_norm.streams.is_none());
+                    backend.route_early(router.norm.as_ref().or(plain), router)?
+                }
                 None => Vec::new(),
             };
             if let Some(batch) = self.trace.as_mut().and_then(|trace| trace.batches.last_mut()) {

@@ -142,7 +142,7 @@ impl LayerSlots {
         for slot in lent {
             assert_eq!(self.slots[slot].pending, 0, "a slot is lent only after its reads");
             self.vacate(slot, metrics);
-            // SAFETY: the slot is whole pages, no read is pending, and it no longer holds an expert to compute with.
+            // SAFETY: no read is pending, and it no longer holds an expert to compute with.
             unsafe { self.memory.release(slot * self.slot_bytes..(slot + 1) * self.slot_bytes) };
         }
     }

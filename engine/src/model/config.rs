@@ -1,183 +1,144 @@
-//! A model family is data: what its metadata does not say is in [`FAMILIES`].
+//! A model's sizes and constants, from its metadata and its [`Family`].
 
-use particle_kernels::{AttentionShape, Gating, Mixture, Rope, RopeStyle, Shape};
+use std::ops::Range;
 
+use particle_kernels::{ExpertGroups, Gating, Mixture, Shape};
+
+use super::family::{Family, Mixers, Trait};
+use super::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
+use super::mixers::Reader;
+use super::ngrams::NgramHash;
 use crate::Result;
-use crate::formats::gguf::{FromValue, Metadata};
+use crate::formats::gguf::Metadata;
 
-/// What the norms of queries and keys run over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum QkNorm {
-    None,
-    EachHead,
-    AllHeads,
-}
-
-struct Family {
-    names: &'static [&'static str],
-    rope: RopeStyle,
-    qk_norm: QkNorm,
-    /// These two hold unless the file has `expert_gating_func` or `expert_weights_norm`.
-    gating: Gating,
-    normalize: bool,
-}
-
-const LLAMA: Family = Family {
-    names: &["llama", "granitemoe"],
-    rope: RopeStyle::Neighbours,
-    qk_norm: QkNorm::None,
-    gating: Gating::Softmax,
-    normalize: true,
-};
-const QWEN: Family = Family { names: &["qwen3moe"], rope: RopeStyle::Halves, qk_norm: QkNorm::EachHead, ..LLAMA };
-
-const FAMILIES: [Family; 4] = [
-    Family { names: &["sarvam_moe", "bailingmoe2"], gating: Gating::Sigmoid, normalize: false, ..QWEN },
-    LLAMA,
-    QWEN,
-    Family { names: &["olmoe"], qk_norm: QkNorm::AllHeads, normalize: false, ..QWEN },
-];
-
-const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 4096;
-const MAX_HEADS: usize = 4096;
-const MAX_WIDTH: usize = 1 << 18;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub architecture: String,
+    pub family: &'static Family,
     pub shape: Shape,
     /// The most positions that the model was made for.
     pub context: usize,
     /// Leading layers without routed experts.
     pub dense_layers: usize,
-    pub qk_norm: QkNorm,
+    /// With those that only predict further tokens, which are not run.
+    pub blocks: usize,
     /// Multiplies the input embeddings.
     pub embedding_scale: f32,
-}
-
-/// The metadata under an architecture's prefix.
-struct Keys<'a> {
-    metadata: &'a Metadata,
-    prefix: &'a str,
-}
-
-impl<'a> Keys<'a> {
-    fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
-        self.metadata.get(&format!("{}.{key}", self.prefix))
-    }
-
-    fn refuse<T>(&self, key: &str, problem: impl std::fmt::Display) -> Result<T> {
-        Err(self.metadata.error(&format!("{}.{key}", self.prefix), problem))
-    }
-
-    fn count(&self, key: &str, range: std::ops::RangeInclusive<usize>, default: Option<usize>) -> Result<usize> {
-        match self.get(key)?.or(default) {
-            None => self.refuse(key, "is missing"),
-            Some(count) if range.contains(&count) => Ok(count),
-            Some(count) => self.refuse(key, format!("is {count}, outside {} to {}", range.start(), range.end())),
-        }
-    }
-
-    /// Writers store 0 for a factor that does not apply.
-    fn factor(&self, key: &str, default: f32) -> Result<f32> {
-        match self.get::<f32>(key)? {
-            None | Some(0.0) => Ok(default),
-            Some(factor) if factor.is_finite() && factor > 0.0 => Ok(factor),
-            Some(factor) => self.refuse(key, format!("is {factor}, not a positive number")),
-        }
-    }
+    /// Logits are `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
+    pub ngrams: Option<NgramHash>,
 }
 
 impl Config {
-    /// The vocabulary and the shared width are left at 0: the tensors give them.
-    pub(super) fn read(metadata: &Metadata) -> Result<Config> {
-        let architecture: &str = metadata.require("general.architecture")?;
-        let Some(family) = FAMILIES.iter().find(|family| family.names.contains(&architecture)) else {
-            let known = FAMILIES.map(|family| family.names.join(", ")).join(", ");
-            let problem = format!("is `{architecture:.80}`, which is not supported; supported: {known}");
-            return Err(metadata.error("general.architecture", problem));
-        };
-        let keys = Keys { metadata, prefix: architecture };
+    /// The vocabulary and the shared width are left at 0: the tensors give them. `has_tensor` is asked by name.
+    pub(crate) fn read(metadata: &Metadata, has_tensor: impl Fn(&str) -> bool) -> Result<Config> {
+        let keys = &Keys::new(metadata)?;
+        let family = keys.family;
+        refuse_unsupported(keys)?;
         let blocks = keys.count("block_count", 1..=MAX_LAYERS, None)?;
         let layers = blocks - keys.count("nextn_predict_layers", 0..=blocks - 1, Some(0))?;
         let hidden = keys.count("embedding_length", 1..=MAX_WIDTH, None)?;
-        let heads = keys.count("attention.head_count", 1..=MAX_HEADS, None)?;
-        let kv_heads = keys.count("attention.head_count_kv", 1..=heads, Some(heads))?;
-        if !heads.is_multiple_of(kv_heads) {
-            return keys
-                .refuse("attention.head_count_kv", format!("is {kv_heads}, which does not divide {heads} heads"));
+        let context = keys.count("context_length", 1..=1 << 30, None)?;
+        let experts = keys.count("expert_count", 0..=MAX_EXPERTS, Some(0))?;
+        let leading = keys.count("leading_dense_block_count", 0..=layers, Some(0))?;
+        let dense_layers = if experts == 0 { layers } else { leading };
+        let mut mixture =
+            if dense_layers < layers { mixture(keys, experts, dense_layers..layers)? } else { Mixture::default() };
+        // Early files of latent attention do not name their gating. A selection bias came with the sigmoid.
+        let is_biased = has_tensor(&format!("blk.{dense_layers}.exp_probs_b.bias"));
+        if family.mixers == Mixers::Latent && is_biased && keys.get("expert_gating_func")?.unwrap_or(0) == 0usize {
+            mixture.gating = Gating::Sigmoid;
         }
-        let head_size = keys.count("attention.key_length", 2..=MAX_HEADS, Some(hidden / heads))?;
-        keys.count("attention.value_length", head_size..=head_size, Some(head_size))?;
-        let mixture = mixture(&keys, family)?;
-        let attention = AttentionShape {
-            heads,
-            kv_heads,
-            head_size,
-            rope: rope(&keys, family, head_size)?,
-            scale: keys.factor("attention.scale", 1.0 / (head_size as f32).sqrt())?,
-        };
+
+        let has_streams = family.has(Trait::Streams);
+        let streams = if has_streams { keys.count("hyper_connection.count", 2..=16, None)? } else { 1 };
+        let ngrams = if has_streams { NgramHash::read(keys, layers, streams * hidden)? } else { None };
+        let (ngrams, ngram_shape) = ngrams.unzip();
+        let reader = Reader { keys, hidden, context };
         let shape = Shape {
             layers,
             hidden,
             vocabulary: 0,
-            attention: vec![attention; layers],
+            mixers: (0..layers).map(|layer| reader.mixer(layer)).collect::<Result<_>>()?,
+            streams,
+            stream_rank: if has_streams { keys.count("hyper_connection.low_rank", 1..=MAX_WIDTH, None)? } else { 0 },
+            ngrams: ngram_shape,
             shared_width: 0,
             mixture,
+            nonlinearity: family.nonlinearity,
+            has_post_norms: family.has(Trait::PostNorms),
             norm_epsilon: keys.factor("attention.layer_norm_rms_epsilon", 1e-5)?,
             residual_scale: keys.factor("residual_scale", 1.0)?,
             logit_scale: 1.0 / keys.factor("logit_scale", 1.0)?,
         };
-        let dense_layers =
-            if mixture.experts == 0 { layers } else { keys.count("leading_dense_block_count", 0..=layers, Some(0))? };
-        Ok(Config {
-            architecture: architecture.into(),
-            shape,
-            context: keys.count("context_length", 1..=1 << 30, None)?,
+        let config = Config {
+            architecture: family.name.into(),
+            family,
+            context,
             dense_layers,
-            qk_norm: family.qk_norm,
-            embedding_scale: keys.factor("embedding_scale", 1.0)?,
-        })
+            blocks,
+            embedding_scale: keys
+                .factor("embedding_scale", if shape.has_post_norms { (hidden as f32).sqrt() } else { 1.0 })?,
+            logit_cap: keys.optional_factor("final_logit_softcapping")?,
+            ngrams,
+            shape,
+        };
+        keys.warn_of_unread();
+        Ok(config)
     }
 }
 
-fn mixture(keys: &Keys, family: &Family) -> Result<Mixture> {
-    let experts = keys.count("expert_count", 0..=MAX_EXPERTS, Some(0))?;
-    if experts == 0 {
-        return Ok(Mixture::default());
+fn refuse_unsupported(keys: &Keys) -> Result<()> {
+    if keys.get("attention.causal")? == Some(false) {
+        return keys.refuse("attention.causal", "is false, as in an embedding model, and that is not supported");
     }
-    let groups = keys.get::<usize>("expert_group_count")?.unwrap_or(1);
-    if groups > 1 && keys.get("expert_group_used_count")? != Some(groups) {
-        return keys.refuse("expert_group_count", format!("is {groups}, but group-limited routing is not supported"));
+    let per_layer_inputs = keys.family.has(Trait::PostNorms).then_some("embedding_length_per_layer_input");
+    for key in per_layer_inputs.into_iter().chain(["attention.shared_kv_layers"]) {
+        if let Some(count @ 1usize..) = keys.get(key)? {
+            return keys.refuse(key, format!("is {count}, and only 0 is supported"));
+        }
     }
-    let width_key = match keys.get::<usize>("expert_feed_forward_length")? {
-        Some(_) => "expert_feed_forward_length",
-        None => "feed_forward_length",
+    Ok(())
+}
+
+fn mixture(keys: &Keys, experts: usize, layers: Range<usize>) -> Result<Mixture> {
+    let family = keys.family;
+    let in_every_layer = |key: &str, most: usize| {
+        let count = keys.count_in(layers.start, key, 1..=most, None)?;
+        for layer in layers.clone() {
+            if keys.entry(key, layer)? != Some(count) {
+                return keys.refuse(
+                    key,
+                    format!("differs between layers {} and {layer}, which is not supported", layers.start),
+                );
+            }
+        }
+        Ok(count)
     };
+    let top_k = in_every_layer("expert_used_count", experts)?;
+    let width_key =
+        if keys.has("expert_feed_forward_length") { "expert_feed_forward_length" } else { "feed_forward_length" };
     Ok(Mixture {
         experts,
-        top_k: keys.count("expert_used_count", 1..=experts, None)?,
-        width: keys.count(width_key, 1..=MAX_WIDTH, None)?,
+        top_k,
+        width: in_every_layer(width_key, MAX_WIDTH)?,
         gating: [family.gating, Gating::Softmax, Gating::Sigmoid][keys.count("expert_gating_func", 0..=2, Some(0))?],
         normalize: keys.get("expert_weights_norm")?.unwrap_or(family.normalize),
         scale: keys.factor("expert_weights_scale", 1.0)?,
+        groups: groups(keys, experts, top_k)?,
     })
 }
 
-fn rope(keys: &Keys, family: &Family, head_size: usize) -> Result<Rope> {
-    let dimensions = keys.count("rope.dimension_count", 2..=head_size, Some(head_size))?;
-    if dimensions % 2 == 1 {
-        return keys.refuse("rope.dimension_count", format!("is {dimensions}, but RoPE rotates pairs"));
+fn groups(keys: &Keys, experts: usize, top_k: usize) -> Result<Option<ExpertGroups>> {
+    let count = keys.count("expert_group_count", 0..=experts, Some(1))?;
+    if count <= 1 {
+        return Ok(None);
     }
-    let factor = keys.factor("rope.scaling.factor", keys.factor("rope.scale_linear", 1.0)?)?;
-    let stretch = match keys.get("rope.scaling.type")? {
-        Some("none") => 1.0,
-        None | Some("linear") => factor,
-        Some(_) if factor == 1.0 => 1.0,
-        Some(other) => return keys.refuse("rope.scaling.type", format!("is `{other:.80}`; supported: none, linear")),
-    };
-    let mut rope = Rope::new(family.rope, keys.factor("rope.freq_base", 1e4)?.into(), dimensions);
-    rope.frequencies.iter_mut().for_each(|frequency| *frequency /= f64::from(stretch));
-    Ok(rope)
+    if !experts.is_multiple_of(count) {
+        return keys.refuse("expert_group_count", format!("is {count}, which does not divide {experts} experts"));
+    }
+    let used = keys.count("expert_group_used_count", top_k.div_ceil(experts / count)..=count, None)?;
+    Ok((used < count).then_some(ExpertGroups { count, used }))
 }

@@ -1,7 +1,13 @@
 //! An open model: its configuration and where its weights are. Opening reads only the header.
 
+mod block;
 mod config;
 mod digest;
+mod family;
+mod keys;
+mod mixers;
+mod ngrams;
+mod tensors;
 mod weights;
 
 use crate::os::FileExt;
@@ -14,8 +20,12 @@ use particle_kernels::Matrix;
 use particle_kernels::parallel::in_parallel;
 use sha2::{Digest, Sha256};
 
-pub use config::{Config, QkNorm};
+pub use config::Config;
+pub use family::{FAMILIES, Family, Mixers, QkNorm, Trait};
+pub use ngrams::NgramHash;
 pub use particle_kernels::{Layer, Routed};
+use tensors::Stored;
+pub(crate) use tensors::Tensors;
 pub use weights::Weights;
 
 use crate::formats::gguf::{Gguf, Tensor};
@@ -51,15 +61,17 @@ impl Model {
     pub(crate) fn of_pack(gguf: Gguf, pack: Pack) -> Result<Arc<Model>> {
         let manifest = pack.path.join(MANIFEST);
         let model = Model::with_pack(gguf, Some(pack))?;
-        let is_blobs = model.weights.routed().all(|routed| routed.bank.is_none())
+        let is_blobs = model.weights.routed().all(|routed| routed.banks.is_empty())
             && model.weights.experts().all(|matrix| model.shard_of(matrix) == Part::Experts as usize);
         let problem = "should give each expert three tensors of its own in experts.bin";
         is_blobs.then_some(model).ok_or_else(|| Error::file(manifest, problem))
     }
 
     fn with_pack(gguf: Gguf, pack: Option<Pack>) -> Result<Arc<Model>> {
-        let mut config = Config::read(&gguf.metadata)?;
-        let weights = Weights::find(&gguf, &mut config)?;
+        let mut config = Config::read(&gguf.metadata, |name| gguf.tensor(name).is_some())?;
+        let mut tensors = Stored::new(&gguf);
+        let weights = Weights::find(&mut tensors, &mut config)?;
+        tensors.refuse_leftovers(&config)?;
         Ok(Arc::new(Model { gguf, config, weights, pack }))
     }
 
@@ -159,32 +171,37 @@ impl Model {
         self.gguf.files.iter().try_for_each(|file| file.check_unchanged())
     }
 
-    /// Reads the tokens' embeddings a row at a time, so that the table never counts towards the footprint.
+    /// Each token's embedding, once for each residual stream.
     pub(crate) fn embed(&self, tokens: &[u32], out: &mut Vec<f32>) -> Result<()> {
-        /// Tokens for one thread. A single thread would take half as long over a prompt as a GPU does.
+        let rows = tokens.iter().flat_map(|&token| std::iter::repeat_n(token as usize, self.config.shape.streams));
+        self.read_rows(&self.weights.embeddings, &Vec::from_iter(rows), self.config.embedding_scale, out)
+    }
+
+    /// Reads a table a row at a time, so that it never counts towards the footprint.
+    pub(crate) fn read_rows(&self, table: &Matrix, rows: &[usize], scale: f32, out: &mut Vec<f32>) -> Result<()> {
+        /// Rows for one thread. A single thread would take half as long over a prompt as a GPU does.
         const SHARE: usize = 64;
-        let table = &self.weights.embeddings;
         let file = &self.gguf.files[self.shard_of(table)];
         let row_bytes = table.format.bytes(table.columns);
-        let fill = |tokens: &[u32], out: &mut [f32]| {
-            let offsets = tokens.iter().map(|&token| table.offset + token as usize * row_bytes);
-            if tokens.len() > 1 {
-                // A hint that puts a cold prompt's reads in flight together.
+        let fill = |rows: &[usize], out: &mut [f32]| {
+            let offsets = rows.iter().map(|&row| table.offset + row * row_bytes);
+            if rows.len() > 1 {
+                // A hint that puts cold reads in flight together.
                 offsets.clone().for_each(|offset| file.memory.read_ahead(offset..offset + row_bytes));
             }
             let mut row = vec![0; row_bytes];
             for (offset, out) in offsets.zip(out.chunks_exact_mut(table.columns)) {
                 file.file.read_exact_at(&mut row, offset as u64).map_err(|cause| file.read_error(cause))?;
                 table.format.decode(&row, out);
-                out.iter_mut().for_each(|value| *value *= self.config.embedding_scale);
+                out.iter_mut().for_each(|value| *value *= scale);
             }
             Ok(())
         };
-        out.resize(tokens.len() * table.columns, 0.0);
-        if tokens.len() <= SHARE {
-            return fill(tokens, out);
+        out.resize(rows.len() * table.columns, 0.0);
+        if rows.len() <= SHARE {
+            return fill(rows, out);
         }
-        let shares = Vec::from_iter(tokens.chunks(SHARE).zip(out.chunks_mut(SHARE * table.columns).map(Mutex::new)));
-        in_parallel(&shares, |(tokens, out)| fill(tokens, &mut out.lock().expect("it is locked once"))).map(drop)
+        let shares = Vec::from_iter(rows.chunks(SHARE).zip(out.chunks_mut(SHARE * table.columns).map(Mutex::new)));
+        in_parallel(&shares, |(rows, out)| fill(rows, &mut out.lock().expect("it is locked once"))).map(drop)
     }
 }

@@ -113,6 +113,9 @@ impl Bench {
             first_not_finite: None,
             each,
         };
+        if session.computed() < session.tokens().len() {
+            return Err(Error::Invalid("a bench cannot follow a rewind to a place without a checkpoint".into()));
+        }
         session.runner.admit(&[Segment::new(&mut session.sequence, &batch.tokens[0])])?;
         session.take_metrics();
         let prefill_s = batch.feed(session, 0..self.prompt, false)?;
@@ -159,7 +162,7 @@ struct Timed<F> {
 impl<F: FnMut(&[f32]) -> Result<()>> Timed<F> {
     /// Returns the seconds, without those spent on the logits afterwards or waiting for a turn.
     fn feed(&mut self, session: &mut Session, places: Range<usize>, greedy: bool) -> Result<f64> {
-        let Session { runner, sequence } = session;
+        let Session { runner, sequence, .. } = session;
         let sequences = [sequence].into_iter().chain(&mut self.others).zip(&self.tokens);
         let segment =
             |(sequence, tokens)| Segment { greedy, ..Segment::new(sequence, &Vec::as_slice(tokens)[places.clone()]) };

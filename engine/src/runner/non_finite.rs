@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use particle_kernels::{KvType, Mixer};
+use particle_kernels::{KvType, MixerKind};
 
 use super::sequence::Observer;
 use super::session::Session;
@@ -36,7 +36,7 @@ impl Session {
         }
         let layers = &self.model.weights.layers;
         let has_finite_norms = |layer: usize| {
-            let Mixer::Attention(attention) = &layers[layer].mixer;
+            let MixerKind::Attention(attention) = &layers[layer].mixer.kind else { return false };
             let mut weights =
                 attention.norms.iter().flat_map(|norms| norms.query.floats().iter().chain(norms.key.floats()));
             weights.all(|weight| weight.is_finite())

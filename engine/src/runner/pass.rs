@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use particle_kernels::{Backend, Batch, Buffer, FeedForward, Matrix, QkNorms, Router};
+use particle_kernels::{Backend, Batch, Buffer, Combination, FeedForward, Linear, Map, Matrix, Router, Shape, View};
 
 use super::monitor::Monitor;
 use super::sequence::Observer;
@@ -11,6 +11,7 @@ use crate::metrics::Operation;
 use crate::{Error, Result};
 
 pub struct Pass<'a> {
+    pub shape: &'a Shape,
     pub backend: &'a mut dyn Backend,
     pub experts: &'a mut ExpertRunner,
     pub monitor: &'a mut Monitor,
@@ -24,9 +25,12 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    pub fn begin(&mut self, embeddings: &[f32]) -> Result<()> {
-        self.backend.begin(self.batch.clone(), embeddings)?;
-        self.done(Operation::Embedding, Buffer::Residual)
+    pub fn residual(&self) -> View {
+        Buffer::Residual.rows(self.shape.residual_width())
+    }
+
+    pub fn normed(&self) -> View {
+        Buffer::Normed.rows(self.shape.hidden)
     }
 
     pub fn enter(&mut self, layer: usize) -> Result<()> {
@@ -47,30 +51,26 @@ impl Pass<'_> {
         self.layer += 1;
     }
 
-    pub fn normalize(&mut self, weights: &Matrix, operation: Operation) -> Result<()> {
-        self.run(operation, Buffer::Normed, |pass| Ok(pass.backend.normalize(weights)?))
+    /// In place.
+    pub fn normalize(&mut self, runs: View, weights: Option<&Matrix>) -> particle_kernels::Result<()> {
+        self.backend.map(Map::Norm(weights), runs, runs)
     }
 
-    pub fn project_qkv(&mut self, parts: &[Matrix]) -> Result<()> {
-        self.run(Operation::Qkv, Buffer::Qkv, |pass| Ok(pass.backend.project_qkv(pass.layer, parts)?))
+    pub fn project(&mut self, linear: &Linear, from: Buffer, to: Buffer) -> particle_kernels::Result<()> {
+        self.backend.project(std::slice::from_ref(linear), from, to)
     }
 
-    pub fn attend(&mut self, norms: Option<&QkNorms>, narrow: bool) -> Result<()> {
-        self.run(Operation::Attention, Buffer::Attended, |pass| {
-            if narrow {
-                pass.batch.narrow();
-            }
-            Ok(pass.backend.attend(pass.layer, norms, narrow)?)
-        })
+    /// Goes on with only the wanted tokens, whose residual is kept, and `also`.
+    pub fn narrow(&mut self, also: Option<View>) -> particle_kernels::Result<()> {
+        let gates = (self.shape.streams > 1).then(|| Buffer::Gates.rows(self.shape.stream_rank + self.shape.streams));
+        self.batch.narrow();
+        self.backend.narrow(&Vec::from_iter([self.residual()].into_iter().chain(gates).chain(also)))
     }
 
-    pub fn add_projection(&mut self, weights: &Matrix) -> Result<()> {
-        self.run(Operation::AttentionOutput, Buffer::Residual, |pass| Ok(pass.backend.add_projection(weights)?))
-    }
-
-    pub fn route(&mut self, router: &Router) -> Result<()> {
-        if self.batch.tokens() == 0 {
-            return Ok(());
+    pub fn route(&mut self, router: Option<&Router>) -> Result<()> {
+        let Some(router) = router.filter(|_| self.batch.tokens() > 0) else { return Ok(()) };
+        if let Some(norm) = &router.norm {
+            self.backend.normalize(norm)?;
         }
         self.backend.route(router)?;
         self.experts.steer(self.layer, self.backend)?;
@@ -78,16 +78,33 @@ impl Pass<'_> {
         if self.is_observed() { self.show_routes() } else { Ok(()) }
     }
 
-    pub fn add_experts(&mut self, block: &FeedForward) -> Result<()> {
-        self.run(Operation::Ffn, Buffer::Residual, |pass| {
-            let Monitor { cancel, recorder, .. } = pass.monitor;
-            pass.experts.run(pass.layer, block, pass.backend, cancel, recorder)?;
-            Ok(pass.backend.combine(block.routed.is_some(), block.shared.is_some())?)
-        })
+    /// Starts the reads of this layer's experts, if it has any, and of those that later layers are expected to pick.
+    pub fn request_experts(&mut self, is_routed: bool) -> Result<()> {
+        if self.batch.tokens() == 0 {
+            return Ok(());
+        }
+        self.experts.request(self.layer, is_routed, self.backend, &mut self.monitor.recorder)
     }
 
-    /// A batch that has been narrowed to nothing has no more to do.
-    fn run(&mut self, operation: Operation, result: Buffer, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    /// Runs the FFNs of `block` that `sum` names.
+    pub fn sum_experts(&mut self, block: &FeedForward, sum: Combination) -> Result<()> {
+        let Monitor { cancel, recorder, .. } = self.monitor;
+        let routed = block.routed.as_ref().filter(|_| sum.routed);
+        let shared = block.shared.as_ref().filter(|_| sum.shared);
+        self.experts.run(self.layer, routed, shared, self.backend, cancel, recorder)?;
+        Ok(self.backend.combine(sum)?)
+    }
+
+    /// Does `work`, which leaves `result`. A batch that has been narrowed to nothing has no more to do.
+    pub fn run<E>(
+        &mut self,
+        operation: Operation,
+        result: View,
+        work: impl FnOnce(&mut Self) -> std::result::Result<(), E>,
+    ) -> Result<()>
+    where
+        Error: From<E>,
+    {
         if self.batch.tokens() == 0 {
             return Ok(());
         }
@@ -95,14 +112,14 @@ impl Pass<'_> {
         self.done(operation, result)
     }
 
-    fn done(&mut self, operation: Operation, result: Buffer) -> Result<()> {
+    fn done(&mut self, operation: Operation, result: View) -> Result<()> {
         if self.is_eager {
             self.backend.finish()?;
         }
         self.monitor.recorder.lap(self.layer, operation);
         if self.is_observed() {
-            let values = self.backend.read(result)?;
-            let mut rows = values.chunks(values.len() / self.batch.tokens());
+            let values = self.backend.read(result.buffer, result.stride)?;
+            let mut rows = values.chunks(result.stride);
             for (segment, observer) in self.batch.segments.iter().zip(&mut self.observers) {
                 for (position, row) in segment.positions().zip(&mut rows) {
                     observer.iter_mut().for_each(|observer| observer.operation(position, self.layer, operation, row));

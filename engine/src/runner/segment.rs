@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use super::sequence::Sequence;
+use super::sequence::{Checkpoint, Reason, Sequence};
 
 /// Up to here, [`Segment::new`] takes tokens for a decode step with its guesses.
 const LONGEST_STEP: usize = 16;
+/// A chat template may end a prompt with so many tokens that the next turn's prompt lacks.
+const PROMPT_ENDING: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -23,6 +25,9 @@ pub struct Segment<'a> {
     pub logits: usize,
     /// Whether only the largest logit need be right, so that the others may be anywhere below it.
     pub greedy: bool,
+    /// A checkpoint is kept before so many of the last tokens, for a model that cannot [rewind](Sequence::rewind) at will.
+    /// With several logits it lasts until the next step, and otherwise until the next such checkpoint.
+    pub retractable: Option<usize>,
 }
 
 /// The logits after one token.
@@ -37,14 +42,26 @@ impl<'a> Segment<'a> {
     /// It wants all logits of its last token, and is a prompt if it has more than 16.
     pub fn new(sequence: &'a mut Sequence, tokens: &'a [u32]) -> Segment<'a> {
         let phase = if tokens.len() > LONGEST_STEP { Phase::Prefill } else { Phase::Decode };
-        Segment { sequence, tokens, phase, logits: 1, greedy: false }
+        Segment { sequence, tokens, phase, logits: 1, greedy: false, retractable: retractable(tokens.len(), 1) }
+    }
+
+    pub(super) fn checkpoint(&self) -> Option<Checkpoint> {
+        let reason = if self.logits > 1 { Reason::Guesses } else { Reason::Prompt };
+        Some((self.tokens.len().saturating_sub(self.retractable?), reason))
     }
 
     /// Some of its tokens, with their share of the wanted logits.
     pub(super) fn piece(&mut self, tokens: Range<usize>) -> Segment<'_> {
         let logits = self.logits.saturating_sub(self.tokens.len() - tokens.end).min(tokens.len());
-        Segment { sequence: self.sequence, tokens: &self.tokens[tokens], logits, ..*self }
+        let is_inside = |at: &usize| tokens.contains(at) || *at == self.tokens.len() && *at == tokens.end;
+        let retractable = self.checkpoint().map(|(at, _)| at).filter(is_inside).map(|at| tokens.end - at);
+        Segment { sequence: self.sequence, tokens: &self.tokens[tokens], logits, retractable, ..*self }
     }
+}
+
+/// The usual [`Segment::retractable`]: the guesses after a first token, or the ending of a prompt.
+pub(super) fn retractable(tokens: usize, logits: usize) -> Option<usize> {
+    (tokens > 1).then_some(if logits > 1 { logits - 1 } else { tokens.min(PROMPT_ENDING) })
 }
 
 /// For each batch of at most `limit` tokens, the tokens that it takes of each segment. With `by_phase`, no batch holds

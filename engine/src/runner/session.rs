@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::segment::Segment;
+use super::segment::{Segment, retractable};
 use super::sequence::{Observer, Sequence};
 use super::steps::Runner;
 use crate::experts::source::Source;
@@ -13,6 +13,8 @@ use crate::{Model, Result, Settings};
 pub struct Session {
     pub(super) runner: Runner,
     pub(super) sequence: Sequence,
+    /// All tokens, if a rewind has taken the sequence further back. The next batch catches up.
+    ahead: Option<Vec<u32>>,
 }
 
 impl Session {
@@ -68,23 +70,34 @@ impl Session {
         logits: usize,
         mut after_batch: impl FnMut(&mut Runner, &[Segment]) -> Result<()>,
     ) -> Result<()> {
-        let mut whole = Segment { logits, ..Segment::new(&mut self.sequence, tokens) };
+        let retractable = retractable(tokens.len(), logits);
+        let owed = if tokens.is_empty() { &[] } else { &self.tokens()[self.sequence.tokens().len()..] };
+        let tokens = &[owed, tokens].concat();
+        let mut whole = Segment { logits, retractable, ..Segment::new(&mut self.sequence, tokens) };
         let limit = self.runner.admit(std::slice::from_ref(&whole))?;
         for start in (0..tokens.len()).step_by(limit) {
             let mut batch = [whole.piece(start..tokens.len().min(start + limit))];
             self.runner.run_batch(&mut batch)?;
+            self.ahead.take_if(|ahead| ahead.len() <= batch[0].sequence.tokens().len());
             after_batch(&mut self.runner, &batch)?;
         }
         Ok(())
     }
 
-    /// The tokens in the KV cache.
+    /// The tokens that the next ones will follow.
     pub fn tokens(&self) -> &[u32] {
-        self.sequence.tokens()
+        self.ahead.as_deref().unwrap_or(self.sequence.tokens())
     }
 
-    /// Keeps only the first `len` tokens.
+    /// How many of them need not be computed again.
+    pub fn computed(&self) -> usize {
+        self.sequence.tokens().len()
+    }
+
+    /// Keeps only the first `len` tokens. Those after a model's nearest checkpoint are fed again, with the next ones.
     pub fn rewind(&mut self, len: usize) {
+        let len = len.min(self.tokens().len());
+        self.ahead = (self.sequence.reach(len) < len).then(|| self.tokens()[..len].to_vec());
         self.sequence.rewind(len);
     }
 
@@ -95,7 +108,7 @@ impl Session {
 
 impl From<Runner> for Session {
     fn from(runner: Runner) -> Session {
-        Session { sequence: runner.sequence(), runner }
+        Session { sequence: runner.sequence(), runner, ahead: None }
     }
 }
 

@@ -63,6 +63,7 @@ impl Runner {
             pages: Pages::default(),
             monitor: Monitor::new(),
             embeddings: Vec::new(),
+            capped: Vec::new(),
             _lease: lease,
         };
         // The rehearsal has no store, so that nothing is read and the expert cache learns nothing.
@@ -81,7 +82,7 @@ impl Runner {
             self.step(&mut [Segment { phase, logits, ..Segment::new(&mut self.sequence(), &tokens) }], |_| ())?;
         }
         // In a prompt, the page faults of this buffer would keep the GPU waiting.
-        self.embeddings.resize(self.plan.batch * self.model.config.shape.hidden, 0.0);
+        self.embeddings.resize(self.plan.batch * self.model.config.shape.residual_width(), 0.0);
         self.backend.rehearse(false)?;
         self.take_metrics();
         Ok(())

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use particle_kernels::{Backend, Batch, Capacity, Device, PAGE};
+use particle_kernels::{Backend, Batch, Capacity, Device, PAGE, math};
 
 use super::forward::forward;
 use super::lease::Lease;
@@ -12,7 +12,7 @@ use super::pages::Pages;
 use super::pass::Pass;
 use super::plan::Plan;
 use super::segment::{Output, Phase, Segment, batches};
-use super::sequence::Sequence;
+use super::sequence::{Sequence, Written};
 use crate::experts::{ExpertRunner, Row};
 use crate::metrics::Operation;
 use crate::{Error, Model, Result, Settings};
@@ -26,13 +26,15 @@ pub struct Runner {
     pub(super) pages: Pages,
     pub(super) monitor: Monitor,
     pub(super) embeddings: Vec<f32>,
+    /// The last logits, if the model caps them.
+    pub(super) capped: Vec<f32>,
     pub(super) _lease: Lease,
 }
 
 impl Runner {
     /// An empty one.
     pub fn sequence(&self) -> Sequence {
-        Sequence::new(&self.pages)
+        Sequence::new(&self.pages, &self.model.config.shape)
     }
 
     /// Appends each segment's tokens to its sequence, and hands `each` the logits that are wanted, a sequence's in order.
@@ -42,6 +44,7 @@ impl Runner {
     pub fn step(&mut self, segments: &mut [Segment], mut each: impl FnMut(Output)) -> Result<()> {
         let limit = self.admit(segments)?;
         let lengths = Vec::from_iter(segments.iter().map(|segment| segment.sequence.tokens.len()));
+        segments.iter_mut().for_each(|segment| segment.sequence.hold_place(true));
         let mut batches = batches(segments, limit, self.plan.device != Device::Cpu).into_iter();
         let outcome = batches.try_for_each(|batch| {
             let mut rest = segments.iter_mut().enumerate();
@@ -54,6 +57,7 @@ impl Runner {
         if outcome.is_err() {
             segments.iter_mut().zip(lengths).for_each(|(segment, len)| _ = segment.sequence.rewind(len));
         }
+        segments.iter_mut().for_each(|segment| segment.sequence.hold_place(false));
         outcome
     }
 
@@ -90,31 +94,30 @@ impl Runner {
         }
     }
 
-    /// The most pages in use once `segments` have run.
+    /// The most memory that pages take once `segments` have run, counted in full KV pages.
     fn pages_with(&mut self, segments: &[Segment]) -> usize {
-        self.pages.in_use() + segments.iter().map(|it| it.sequence.pages_needed(it.tokens.len())).sum::<usize>()
+        let needed = segments.iter().map(|it| it.sequence.pages_needed(it.tokens.len()));
+        let counts = needed.fold(self.pages.in_use(), |sums, more| std::array::from_fn(|kind| sums[kind] + more[kind]));
+        self.plan.in_full_pages(counts)
     }
 
     /// Takes admitted segments through the layers together, and leaves their wanted rows ready for [`Runner::head`].
     pub(super) fn run_batch(&mut self, segments: &mut [Segment]) -> Result<()> {
-        let outcome = self.try_batch(segments);
-        if outcome.is_err() {
+        let written = self.try_batch(segments).inspect_err(|_| {
             // The first error is the one to report; what matters here is that nothing is left running.
             let _ = self.backend.finish();
             self.experts.drain(&mut self.monitor.recorder);
+            segments.iter_mut().for_each(|it| _ = it.sequence.rewind(it.sequence.tokens.len()));
+        })?;
+        for (segment, written) in segments.iter_mut().zip(written) {
+            let checkpoint = segment.checkpoint();
+            segment.sequence.extend(segment.tokens, checkpoint, written);
+            self.monitor.recorder.metrics.tokens += segment.tokens.len() as u64;
         }
-        for Segment { sequence, tokens, .. } in segments {
-            if outcome.is_ok() {
-                sequence.tokens.extend(*tokens);
-                self.monitor.recorder.metrics.tokens += tokens.len() as u64;
-            } else {
-                sequence.rewind(sequence.tokens.len());
-            }
-        }
-        outcome
+        Ok(())
     }
 
-    fn try_batch(&mut self, segments: &mut [Segment]) -> Result<()> {
+    fn try_batch(&mut self, segments: &mut [Segment]) -> Result<Vec<Written>> {
         // Checked before as well as after, because touching a truncated mapping is a bus error.
         self.model.check_unchanged()?;
         self.monitor.recorder.start_lap();
@@ -128,10 +131,12 @@ impl Runner {
             self.embeddings = Vec::new();
         }
         self.experts.begin(rows, lent, &mut self.monitor.recorder);
-        let batch = self.make_room(segments)?;
+        let (batch, written) = self.make_room(segments)?;
         self.model.embed(&tokens, &mut self.embeddings)?;
+        let ngrams = self.embed_ngrams(segments)?;
 
         let mut pass = Pass {
+            shape: &self.model.config.shape,
             backend: &mut *self.backend,
             experts: &mut self.experts,
             monitor: &mut self.monitor,
@@ -140,24 +145,34 @@ impl Runner {
             is_eager: !self.settings.deferred_decode,
             layer: 0,
         };
-        forward(&mut pass, &self.model.weights, &self.embeddings)?;
+        forward(&mut pass, &self.model.weights, &self.embeddings, &ngrams)?;
         if pass.batch.tokens() > 0 {
             self.experts.refill(&mut *self.backend, &mut self.monitor.recorder)?;
         }
-        self.model.check_unchanged()
+        self.model.check_unchanged().map(|()| written)
+    }
+
+    fn embed_ngrams(&self, segments: &[Segment]) -> Result<Vec<f32>> {
+        let mut embeddings = Vec::new();
+        if let (Some(hash), Some(table)) = (&self.model.config.ngrams, &self.model.weights.ngram_table) {
+            let rows = segments.iter().flat_map(|segment| hash.rows(segment.sequence.tokens(), segment.tokens));
+            self.model.read_rows(table, &Vec::from_iter(rows), 1.0, &mut embeddings)?;
+        }
+        Ok(embeddings)
     }
 
     /// Gives each segment its pages.
-    fn make_room(&mut self, segments: &mut [Segment]) -> Result<Batch> {
-        let mut batch =
-            Batch { segments: Vec::new(), is_prefill: segments.iter().all(|it| it.phase == Phase::Prefill) };
-        for Segment { sequence, tokens, logits, .. } in segments {
-            let pages = sequence.make_room(tokens.len(), &mut self.pages, &mut *self.backend)?;
-            let position = sequence.tokens.len();
-            batch.segments.push(particle_kernels::Segment { position, tokens: tokens.len(), wanted: *logits, pages });
-        }
+    fn make_room(&mut self, segments: &mut [Segment]) -> Result<(Batch, Vec<Written>)> {
+        let is_prefill = segments.iter().all(|it| it.phase == Phase::Prefill);
+        let room = |segment: &mut Segment| {
+            let checkpoint = segment.checkpoint();
+            let (own, written) =
+                segment.sequence.make_room(segment.tokens.len(), checkpoint, &mut self.pages, &mut *self.backend)?;
+            Ok((particle_kernels::Segment { wanted: segment.logits, ..own }, written))
+        };
+        let (segments, written) = segments.iter_mut().map(room).collect::<Result<_>>()?;
         self.pages.close_idle(&mut *self.backend);
-        Ok(batch)
+        Ok((Batch { segments, is_prefill }, written))
     }
 
     /// Computes the logits that the segments of the last batch want.
@@ -183,9 +198,15 @@ impl Runner {
         recorder.start_lap();
         let logits = self.backend.logits(&self.model.weights.head, rows, greedy && self.plan.coarse_head > 0)?;
         recorder.metrics.pruned_steps += u64::from(logits.is_pruned);
+        let mut values = logits.values;
+        if let Some(cap) = self.model.config.logit_cap {
+            values.clone_into(&mut self.capped);
+            math::soft_cap(&mut self.capped, cap);
+            values = &self.capped;
+        }
         recorder.lap(self.model.weights.layers.len(), Operation::Head);
         self.model.check_unchanged()?;
-        Ok(logits.values)
+        Ok(values)
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
 use particle_engine::{Error, Observer, Operation, Result, Session};
-use particle_kernels::Device;
+use particle_kernels::{AttentionShape, Device, PAGE};
 use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use serde::{Deserialize, Serialize};
@@ -24,9 +24,9 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    /// The router's is its ranking, and is there for every position.
+    /// The router's is its ranking. That and the n-grams' gate are there for every position.
     Output(Operation),
-    /// The end of `qkv`'s output, at every position: later ones attend to it.
+    /// What later positions need of `qkv`'s output, at every position: all but attention's queries.
     KeysValues,
     /// The experts that the router chose, as `u32`, at every position.
     Picks,
@@ -129,7 +129,8 @@ impl Recorder {
         };
         let mut file = BufWriter::with_capacity(1 << 20, File::create(path).at(path)?);
         writeln!(file, "{}", to_json(&header)).at(path)?;
-        let query_widths = session.model().config.shape.attention.iter().map(|layer| layer.query_width()).collect();
+        let mixers = session.model().config.shape.mixers.iter();
+        let query_widths = mixers.map(|mixer| mixer.attention().map_or(0, AttentionShape::query_width)).collect();
         let writer = Writer { path: path.into(), file, positions, query_widths, pinned, first_error: None };
         let recorder = Recorder(Arc::new(Mutex::new(writer)));
         session.set_observer(Some(Box::new(recorder.clone())));
@@ -161,7 +162,10 @@ impl Writer {
 impl Observer for Recorder {
     fn operation(&mut self, position: usize, layer: usize, operation: Operation, values: &[f32]) {
         let writer = &mut *self.writer();
-        if operation == Operation::Router || writer.positions.contains(&position) {
+        // Such a row is as long as its batch's longest sequence makes it.
+        let values = if operation == Operation::Selection { &values[..=position / PAGE] } else { values };
+        let is_needed_later = operation == Operation::NgramGate && !writer.positions.is_empty();
+        if operation == Operation::Router || is_needed_later || writer.positions.contains(&position) {
             writer.store(position, layer, Kind::Output(operation), values);
         }
         if operation == Operation::Qkv && !writer.positions.is_empty() {

@@ -2,7 +2,7 @@
 //!
 //! A head's tile is its keys as `[dimension][position]`, then its values as `[position][dimension]`. Both products of
 //! attention then multiply one number by a contiguous run. With `q8_0` the keys' scales follow, then the values', each
-//! as `[group of dimensions][position]`.
+//! as `[group of dimensions][position]`. In latent attention a value is the start of its key, and only keys are stored.
 
 use bytemuck::Pod;
 use half::f16;
@@ -10,7 +10,7 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::os::Floats;
 use crate::simd::Simd;
-use crate::{KvType, PAGE, math};
+use crate::{AttentionShape, KvType, PAGE, PageKind, math};
 
 pub(super) trait Element: Pod + Send + Sync {
     const IS_SCALED: bool = false;
@@ -67,21 +67,42 @@ pub(super) struct LayerLayout {
     pub kv_type: KvType,
     pub heads: usize,
     pub head_size: usize,
+    pub value_size: usize,
+    pub stores_values: bool,
+    pub kind: PageKind,
     pub offset: usize,
 }
 
 impl LayerLayout {
+    pub fn new(kv_type: KvType, shape: &AttentionShape, offset: usize) -> LayerLayout {
+        LayerLayout {
+            kv_type,
+            heads: shape.kv_heads,
+            head_size: shape.head_size,
+            value_size: shape.value_size(),
+            stores_values: shape.latent.is_none(),
+            kind: shape.page_kind(),
+            offset,
+        }
+    }
+
+    /// Where the tiles end. An indexer's keys follow.
+    pub fn end(&self) -> usize {
+        self.offset + self.heads * self.tile_bytes()
+    }
+
     /// A row of values is padded to whole vectors.
     pub fn value_stride(&self) -> usize {
-        self.head_size.next_multiple_of(16)
+        self.value_size.next_multiple_of(16)
     }
 
     fn element_bytes(&self) -> usize {
-        PAGE * (self.head_size + self.value_stride()) * self.kv_type.element_bytes()
+        PAGE * (self.head_size + usize::from(self.stores_values) * self.value_stride()) * self.kv_type.element_bytes()
     }
 
     pub fn tile_bytes(&self) -> usize {
-        self.element_bytes() + 2 * PAGE * self.kv_type.scales(self.head_size) * size_of::<f16>()
+        let scales = self.kv_type.scales(self.head_size) << usize::from(self.stores_values);
+        self.element_bytes() + PAGE * scales * size_of::<f16>()
     }
 
     /// Stores one head's key and value for each of `rows`, from place `first` of its tile on.
@@ -105,7 +126,9 @@ impl LayerLayout {
         let mut scales = vec![f16::ZERO; 2 * groups];
         for (place, [key, value]) in (first..).zip(rows) {
             E::narrow(key, &mut narrowed, &mut scales[..groups]);
-            E::narrow(value, &mut values[place * self.value_stride()..][..size], &mut scales[groups..]);
+            if self.stores_values {
+                E::narrow(value, &mut values[place * self.value_stride()..][..size], &mut scales[groups..]);
+            }
             set_column(keys, place, &narrowed);
             set_column(bytemuck::cast_slice_mut(all_scales), place, &scales);
         }
@@ -122,15 +145,31 @@ pub struct KvCache<'a> {
     pub kv_type: KvType,
     pub heads: usize,
     pub head_size: usize,
+    pub value_size: usize,
     layout: LayerLayout,
-    /// All pages by their numbers, and the numbers of this sequence's.
+    /// All pages by their numbers, and the numbers of this sequence's, from its page `first` on.
     pages: &'a [Option<Floats>],
     table: &'a [usize],
+    first: usize,
 }
 
 impl<'a> KvCache<'a> {
-    pub(super) fn new(layout: LayerLayout, pages: &'a [Option<Floats>], table: &'a [usize]) -> Self {
-        KvCache { kv_type: layout.kv_type, heads: layout.heads, head_size: layout.head_size, layout, pages, table }
+    pub(super) fn new(layout: LayerLayout, pages: &'a [Option<Floats>], table: &'a [usize], first: usize) -> Self {
+        let LayerLayout { kv_type, heads, head_size, value_size, .. } = layout;
+        KvCache { kv_type, heads, head_size, value_size, layout, pages, table, first }
+    }
+
+    pub(super) fn stores_values(&self) -> bool {
+        self.layout.stores_values
+    }
+
+    fn page(&self, index: usize) -> &'a [u8] {
+        bytemuck::cast_slice(self.pages[self.table[index - self.first]].as_ref().expect("an open page"))
+    }
+
+    /// The indexer's keys in one page: a row for each block.
+    pub(super) fn block_keys(&self, index: usize, bytes: usize) -> &'a [f32] {
+        bytemuck::cast_slice(&self.page(index)[self.layout.end()..][..bytes])
     }
 
     pub(super) fn value_stride(&self) -> usize {
@@ -140,8 +179,7 @@ impl<'a> KvCache<'a> {
     #[inline(always)]
     pub(super) fn tile<E: Element>(&self, index: usize, head: usize) -> Tile<'a, E> {
         let layout = &self.layout;
-        let page: &[u8] = bytemuck::cast_slice(self.pages[self.table[index]].as_ref().expect("an open page"));
-        let tile = &page[layout.offset + head * layout.tile_bytes()..][..layout.tile_bytes()];
+        let tile = &self.page(index)[layout.offset + head * layout.tile_bytes()..][..layout.tile_bytes()];
         let (elements, scales) = tile.split_at(layout.element_bytes());
         let (keys, values) = bytemuck::cast_slice(elements).split_at(PAGE * layout.head_size);
         Tile { keys, values, scales: bytemuck::cast_slice(scales) }
@@ -152,6 +190,9 @@ impl<'a> KvCache<'a> {
     }
 
     pub fn value(&self, position: usize, head: usize, dimension: usize) -> f32 {
+        if !self.stores_values() {
+            return self.key(position, head, dimension);
+        }
         let index = PAGE * self.head_size + position % PAGE * self.value_stride() + dimension;
         self.element(position, head, index, self.kv_type.scales(self.head_size) + dimension / KvType::GROUP)
     }

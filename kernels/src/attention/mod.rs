@@ -1,13 +1,14 @@
 //! Causal attention over a KV cache.
 
 mod cache;
+pub(crate) mod indexer;
 mod pages;
 mod queries;
 mod tiles;
 
 pub use cache::KvCache;
-pub use pages::KvPages;
-pub use queries::Queries;
+pub use pages::Pages;
+pub use queries::{Queries, Selection};
 
 use crate::{Isa, Pool};
 

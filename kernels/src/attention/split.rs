@@ -11,8 +11,9 @@ const RUN: usize = 256;
 
 pub fn attend(pool: &mut Pool, isa: Isa, queries: &Queries, cache: &KvCache, out: &mut [f32]) {
     let blocks = Block::count(queries, cache);
-    let runs = (queries.position + queries.tokens).div_ceil(RUN);
-    let positions = |run: usize| run * RUN..(run + 1) * RUN;
+    let skipped = queries.earliest(0) / RUN;
+    let runs = (queries.position + queries.tokens).div_ceil(RUN) - skipped;
+    let positions = |run: usize| (skipped + run) * RUN..(skipped + run + 1) * RUN;
     let mut shared: Vec<Partial> = Vec::new();
     if runs > 1 && blocks < 4 * pool.threads() {
         shared.resize_with(blocks * runs, Partial::default);
@@ -26,7 +27,7 @@ pub fn attend(pool: &mut Pool, isa: Isa, queries: &Queries, cache: &KvCache, out
         let mut total = Partial::default();
         let mut partial = Partial::default();
         block.attend(0..0, &mut total);
-        for run in 0..block.end().div_ceil(RUN) {
+        for run in block.start() / RUN - skipped..block.end().div_ceil(RUN) - skipped {
             let part = shared.get(index * runs + run).unwrap_or_else(|| {
                 block.attend(positions(run), &mut partial);
                 &partial

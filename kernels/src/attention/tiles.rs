@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::cache::Element;
+use super::cache::{Element, Tile};
 use super::{KvCache, Queries};
+use crate::format::panel::Panel;
 use crate::pool::Disjoint;
 use crate::simd::{Simd, each, with_simd};
-use crate::{Isa, KvType, PAGE, math};
+use crate::{Format, Isa, KvType, PAGE, math};
 
 const TILE: usize = PAGE;
 
@@ -38,6 +39,7 @@ pub struct Partial {
     /// Working memory for one tile.
     scores: Vec<[f32; TILE]>,
     scales: Vec<f32>,
+    latents: Vec<f32>,
 }
 
 impl<'a> Block<'a> {
@@ -58,11 +60,16 @@ impl<'a> Block<'a> {
         let kv_head = index / per_head;
         let mut scaled = Vec::with_capacity(tokens.len() * group * cache.head_size);
         for token in tokens.clone() {
-            let heads = &queries.values[token * queries.stride + kv_head * group * cache.head_size..]
-                [..group * cache.head_size];
-            scaled.extend(heads.iter().map(|element| element * queries.scale));
+            for head in kv_head * group..(kv_head + 1) * group {
+                scaled.extend(queries.head(token, head, cache.head_size).iter().map(|element| element * queries.scale));
+            }
         }
         Block { isa, queries, cache, kv_head, group, tokens, scaled }
+    }
+
+    /// The first position that any row sees.
+    pub fn start(&self) -> usize {
+        self.queries.earliest(self.tokens.start)
     }
 
     /// The end of the positions that any row sees.
@@ -79,7 +86,7 @@ impl<'a> Block<'a> {
     /// Sets `partial` from those of `positions`, which start at a tile, that each row may see.
     pub fn attend(&self, positions: Range<usize>, partial: &mut Partial) {
         partial.reset(self.tokens.len() * self.group, self.cache.value_stride());
-        let tiles = positions.start / TILE..positions.end.min(self.end()).div_ceil(TILE);
+        let tiles = positions.start.max(self.start()) / TILE..positions.end.min(self.end()).div_ceil(TILE);
         match self.cache.kv_type {
             KvType::F32 => with_simd!(self.isa, s => self.add_tiles::<_, f32>(s, tiles, partial)),
             KvType::F16 => with_simd!(self.isa, s => self.add_tiles::<_, f16>(s, tiles, partial)),
@@ -92,26 +99,33 @@ impl<'a> Block<'a> {
     fn add_tiles<S: Simd, E: Element>(&self, s: S, tiles: Range<usize>, partial: &mut Partial) {
         let size = self.cache.head_size;
         let stride = self.cache.value_stride();
-        let first = self.queries.position + self.tokens.start;
         let mut scales = std::mem::take(&mut partial.scales);
         for index in tiles {
+            if self.tokens.clone().all(|token| self.queries.seen_in_page(token, index) == 0) {
+                continue;
+            }
             let tile = self.cache.tile::<E>(index, self.kv_head);
             let mut next = self.cache.tile::<E>((index + 1).min((self.end() - 1) / TILE), self.kv_head).keys.as_ptr();
             scales.resize(tile.scales.len(), 0.0);
             for (narrow, wide) in tile.scales.chunks_exact(S::LANES).zip(scales.chunks_exact_mut(S::LANES)) {
                 s.store(s.load_f16(narrow), wide);
             }
-            let (key_scales, value_scales) = scales.split_at(scales.len() / 2);
+            let (key_scales, value_scales) = scales.split_at(scales.len() >> usize::from(self.cache.stores_values()));
 
             let keys = Operand { rows: tile.keys, stride: TILE, depth: size, scales: Scales::OfKeys(key_scales) };
             partial.scores.fill([0.0; TILE]);
             multiply(s, &self.scaled, size, keys, &mut next, partial.scores.as_flattened_mut());
-            for token in 0..self.tokens.len() {
-                for row in token * self.group..(token + 1) * self.group {
-                    partial.absorb(s, row, stride, (first + token + 1).saturating_sub(index * TILE));
+            for (row, token) in (0..).step_by(self.group).zip(self.tokens.clone()) {
+                let seen = self.queries.seen_in_page(token, index);
+                for row in row..row + self.group {
+                    partial.absorb(s, row, stride, seen);
                 }
             }
             let depth = (self.end() - index * TILE).min(TILE);
+            if !self.cache.stores_values() {
+                partial.add_latents(s, &tile, key_scales, stride, depth);
+                continue;
+            }
             let values = Operand { rows: tile.values, stride, depth, scales: Scales::OfValues(value_scales) };
             multiply(s, partial.scores.as_flattened(), TILE, values, &mut next, &mut partial.values);
         }
@@ -123,11 +137,12 @@ impl<'a> Block<'a> {
     /// # Safety
     /// No other thread may finish the same block.
     pub unsafe fn finish(&self, partial: &Partial, out: &Disjoint<f32>) {
-        let size = self.cache.head_size;
-        let results = partial.values.chunks_exact(self.cache.value_stride()).zip(&partial.totals);
-        for ((token, head), (values, total)) in self.rows().zip(results) {
+        let size = self.cache.value_size;
+        for (row, (token, head)) in self.rows().enumerate() {
+            let values = &partial.values[row * self.cache.value_stride()..];
+            let sink = self.queries.sinks.map_or(0.0, |sinks| math::exp(sinks[head] - partial.largest[row]));
             let start = (token * self.queries.heads + head) * size;
-            let inverse = 1.0 / math::sum(total);
+            let inverse = 1.0 / (math::sum(&partial.totals[row]) + sink);
             // SAFETY: a token's head belongs to one block.
             let out = unsafe { out.get(start..start + size) };
             out.iter_mut().zip(values).for_each(|(out, value)| *out = value * inverse);
@@ -147,15 +162,17 @@ impl Partial {
         self.scores.resize(rows, [0.0; TILE]);
     }
 
-    /// Turns a row's `visible` scores into weights, and rescales what it has so far if one is the new largest.
+    /// Turns the scores that a row has `seen` into weights, and rescales what it has so far if one is the new largest.
     #[inline(always)]
-    fn absorb<S: Simd>(&mut self, s: S, row: usize, stride: usize, visible: usize) {
+    fn absorb<S: Simd>(&mut self, s: S, row: usize, stride: usize, seen: u64) {
         let scores = &mut self.scores[row];
         let totals = &mut self.totals[row];
         let before = self.largest[row];
-        if visible < TILE {
-            for (position, score) in (0..).zip(scores.iter_mut()) {
-                *score = if position < visible as u32 { *score } else { f32::NEG_INFINITY };
+        if seen != u64::MAX {
+            for (scores, seen) in scores.chunks_exact_mut(32).zip([seen as u32, (seen >> 32) as u32]) {
+                for (position, score) in scores.iter_mut().enumerate() {
+                    *score = if seen & 1 << position != 0 { *score } else { f32::NEG_INFINITY };
+                }
             }
         }
         let mut lanes = s.float(before);
@@ -179,6 +196,47 @@ impl Partial {
             let totals = &mut totals[index * S::LANES % 16..];
             s.store(s.add(s.load(totals), s.load(weights)), totals);
         }
+    }
+
+    /// Weighs values that are the first `size` dimensions of the tile's keys, after turning those into rows.
+    #[inline(never)]
+    fn add_latents<S: Simd, E: Element>(&mut self, s: S, tile: &Tile<E>, scales: &[f32], size: usize, depth: usize) {
+        self.latents.resize(TILE * size, 0.0);
+        s.enable(
+            #[inline(always)]
+            || {
+                let mut widened = [0.0; 16 * TILE];
+                let mut by_position = [s.float(0.0); TILE];
+                for first in (0..size).step_by(S::LANES) {
+                    for at in (0..S::LANES * TILE).step_by(S::LANES) {
+                        let mut elements = E::load(s, &tile.keys[first * TILE + at..]);
+                        if E::IS_SCALED {
+                            elements = s.mul(elements, Scales::OfKeys(scales).at(s, first + at / TILE, at % TILE));
+                        }
+                        s.store(elements, &mut widened[at..]);
+                    }
+                    Panel::new(s, bytemuck::cast_slice(&widened), 4 * TILE).dequantize(
+                        Format::F32,
+                        0,
+                        &mut by_position,
+                    );
+                    for (row, &elements) in self.latents.chunks_exact_mut(size).zip(&by_position) {
+                        s.store(elements, &mut row[first..]);
+                    }
+                }
+            },
+        );
+        self.weigh_latents(s, size, depth);
+    }
+
+    #[inline(never)]
+    fn weigh_latents<S: Simd>(&mut self, s: S, size: usize, depth: usize) {
+        let values = Operand { rows: &self.latents, stride: size, depth, scales: Scales::OfValues(&[]) };
+        let mut next = self.latents.as_ptr();
+        s.enable(
+            #[inline(always)]
+            || multiply(s, self.scores.as_flattened(), TILE, values, &mut next, &mut self.values),
+        );
     }
 
     /// Adds the same rows' result over later positions.

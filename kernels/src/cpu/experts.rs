@@ -6,7 +6,7 @@ use crate::os::Floats;
 use crate::pool::Disjoint;
 use crate::routing::{DROPPED, Routes};
 use crate::simd::with_simd;
-use crate::{Result, Shape, math};
+use crate::{Buffer, Combination, Ffn, Nonlinearity, Result, Shape, math};
 
 /// A row for each pick if routed, for each token if shared.
 struct Branches {
@@ -16,6 +16,7 @@ struct Branches {
 
 pub struct Ffns {
     kernel: Kernel,
+    nonlinearity: Nonlinearity,
     routed: Branches,
     shared: Branches,
 }
@@ -41,13 +42,19 @@ fn pick<T>(job: &Job, routed: T, shared: T) -> T {
     if job.expert.is_some() { routed } else { shared }
 }
 
+/// Makes `plain`, a product with the gate matrix of `ffn`, the FFN's first half.
+fn gate_up<'a>(ffn: &'a Ffn, nonlinearity: Nonlinearity, plain: Product<'a>) -> Product<'a> {
+    let [bias, up_bias, _] = ffn.biases();
+    Product { bias, then: Then::Gate { up: &ffn.up, up_bias, nonlinearity }, ..plain }
+}
+
 impl Ffns {
     pub fn new(shape: &Shape, batch: usize, kernel: Kernel) -> Result<Ffns> {
         let branches = |rows: usize, width: usize| -> Result<Branches> {
             Ok(Branches { hidden: Floats::new(rows * width)?, output: Floats::new(rows * shape.hidden)? })
         };
         let routed = branches(batch * shape.mixture.top_k, shape.mixture.width)?;
-        Ok(Ffns { kernel, routed, shared: branches(batch, shape.shared_width)? })
+        Ok(Ffns { kernel, nonlinearity: shape.nonlinearity, routed, shared: branches(batch, shape.shared_width)? })
     }
 
     pub fn run(
@@ -83,7 +90,7 @@ impl Ffns {
         let products = Vec::from_iter(jobs.map(|job| {
             let (from, to) = input.rows_of(job);
             let plain = Product::plain(&job.ffn.gate, input.normed, to, pick(job, &routed, &shared));
-            Product { from, then: Then::Gate(&job.ffn.up), ..plain }
+            gate_up(job.ffn, self.nonlinearity, Product { from, ..plain })
         }));
         // SAFETY: the caller vouches for the rows.
         unsafe { multiplier.run(self.kernel, &products) };
@@ -96,7 +103,8 @@ impl Ffns {
         let shared = Disjoint::new(&mut self.shared.output);
         let products = Vec::from_iter(jobs.map(|job| {
             let hidden = pick(job, &self.routed.hidden, &self.shared.hidden);
-            Product::plain(&job.ffn.down, hidden, input.rows_of(job).1, pick(job, &routed, &shared))
+            let plain = Product::plain(&job.ffn.down, hidden, input.rows_of(job).1, pick(job, &routed, &shared));
+            Product { bias: job.ffn.biases()[2], ..plain }
         }));
         // SAFETY: the caller vouches for the rows.
         unsafe { multiplier.run(self.kernel, &products) };
@@ -115,36 +123,42 @@ impl Ffns {
             let hidden = Disjoint::new(&mut lane.hidden);
             let plain = Product::plain(&job.ffn.gate, input.normed, &own, &hidden);
             // SAFETY: the rows of `own` differ.
-            unsafe { lane.multiplier.run(kernel, &[Product { from, then: Then::Gate(&job.ffn.up), ..plain }]) };
+            unsafe { lane.multiplier.run(kernel, &[gate_up(job.ffn, self.nonlinearity, Product { from, ..plain })]) };
             let plain = Product::plain(&job.ffn.down, &lane.hidden, to, pick(job, &routed, &shared));
             // SAFETY: the caller vouches for the rows.
-            unsafe { lane.multiplier.run(kernel, &[Product { from: &own, ..plain }]) };
+            unsafe { lane.multiplier.run(kernel, &[Product { from: &own, bias: job.ffn.biases()[2], ..plain }]) };
         });
     }
 
-    /// Adds each token's outputs to its row of `residual`: the routed ones if there are `routes`, then the shared one.
+    /// `out` holds the rows of `combination.to`, and `gates` those of `Packed`.
     pub fn combine(
         &self,
         multiplier: &mut Multiplier,
         shape: &Shape,
-        routes: Option<&Routes>,
-        shared: bool,
-        residual: &mut [f32],
+        combination: Combination,
+        routes: &Routes,
+        gates: &[f32],
+        out: &mut [f32],
     ) {
         let isa = multiplier.isa;
         let hidden = shape.hidden;
-        let picks = routes.map_or(&[][..], |routes| &routes.picks);
-        let top_k = routes.map_or(0, |_| shape.mixture.top_k);
-        multiplier.pool.for_chunks(residual, hidden, |token, residual| {
+        let top_k = if combination.routed { shape.mixture.top_k } else { 0 };
+        let scale_of = |expert: u32| combination.expert_scales.map_or(1.0, |scales| scales.floats()[expert as usize]);
+        multiplier.pool.for_chunks(out, hidden, |token, out| {
             let mut sum = vec![0.0; hidden];
             with_simd!(isa, _ => {
-                for branch in (token * top_k..(token + 1) * top_k).filter(|&branch| picks[branch].expert != DROPPED) {
-                    math::add_scaled(&mut sum, picks[branch].weight, &self.routed.output[branch * hidden..]);
+                for branch in (token * top_k..(token + 1) * top_k).filter(|&branch| routes.picks[branch].expert != DROPPED) {
+                    let pick = routes.picks[branch];
+                    math::add_scaled(&mut sum, pick.weight * scale_of(pick.expert), &self.routed.output[branch * hidden..]);
                 }
-                if shared {
-                    math::add_scaled(&mut sum, 1.0, &self.shared.output[token * hidden..]);
+                if combination.shared {
+                    let weight = if combination.is_shared_gated { math::sigmoid(gates[token]) } else { 1.0 };
+                    math::add_scaled(&mut sum, weight, &self.shared.output[token * hidden..]);
                 }
-                math::add_scaled(residual, shape.residual_scale, &sum);
+                match combination.to {
+                    Buffer::Residual => math::add_scaled(out, shape.residual_scale, &sum),
+                    _ => out.copy_from_slice(&sum),
+                }
             });
         });
     }

@@ -1,8 +1,10 @@
 //! The CPU back end. Every operation has finished when it returns.
 
 mod attention;
+mod buffers;
 mod experts;
 mod products;
+mod recurrent;
 
 use std::ops::Range;
 
@@ -13,16 +15,19 @@ use crate::os::Floats;
 use crate::pool::Disjoint;
 use crate::projection::{Inputs, PROJECTIONS};
 use crate::pruning::{Pruner, Step};
+use crate::recurrence::{self, Recur};
 use crate::routing::{ROUTINGS, Routes, Select};
 use crate::simd::with_simd;
 use crate::variant::find;
 use crate::{
-    Activations, Backend, Batch, Buffer, Capacity, Choice, Dense, Error, Experts, Isa, Logits, Matrix, Pick, Pool,
-    QkNorms, Result, Router, Shape, math,
+    Activations, Attention, Backend, Batch, Buffer, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, Error,
+    Experts, Isa, Linear, Logits, Map, Matrix, PageKind, Pick, Pool, Result, Router, Shape, View, math,
 };
-use attention::Attender;
+use attention::{Attender, Work};
+use buffers::{Buffers, MapJob};
 use experts::{Ffns, Input};
 use products::{Kernel, Multiplier, Product, Then, Threads};
+use recurrent::Recurrent;
 
 pub struct Cpu {
     shape: Shape,
@@ -31,15 +36,13 @@ pub struct Cpu {
     projection: Kernel,
     select: Select,
     group: Group,
+    recur: Recur,
     threads: Threads,
     batch: Batch,
-    /// That of `Qkv` and `Attended`.
-    layer: usize,
     /// 0, 1, 2 and so on: the rows of a product that takes every token.
     counting: Vec<u32>,
-    residual: Floats,
-    normed: Floats,
-    /// Stands in for `normed` when a router is run early.
+    buffers: Buffers,
+    /// Stands in for `Normed` when a router is run early.
     early: Floats,
     attender: Attender,
     routes: Routes,
@@ -62,7 +65,6 @@ impl Cpu {
         let attention = find(ATTENTIONS.all(), "attention", choice.attention)?;
         let routing = find(ROUTINGS.all(), "routing", choice.routing)?;
         let grouping = find(GROUPINGS.all(), "grouping", choice.grouping)?;
-        let hidden_rows = || Floats::new(capacity.batch * shape.hidden);
         Ok(Cpu {
             shape: shape.clone(),
             capacity,
@@ -78,13 +80,12 @@ impl Cpu {
             projection: Kernel { project: projection.run, activations: choice.activations },
             select: routing.run,
             group: grouping.run,
+            recur: if attention.name == "reference" { recurrence::reference } else { recurrence::by_strips },
             threads: Threads::new(isa, choice.threads)?,
             batch: Batch::default(),
-            layer: 0,
             counting: (0..capacity.batch as u32).collect(),
-            residual: hidden_rows()?,
-            normed: hidden_rows()?,
-            early: hidden_rows()?,
+            buffers: Buffers::new(shape, capacity.batch)?,
+            early: Floats::new(capacity.batch * shape.hidden)?,
             attender: Attender::new(shape, capacity.batch, attention.run, choice.kv_type)?,
             routes: Routes::default(),
             ffns: Ffns::new(shape, capacity.batch, Kernel { project: ffn.run, activations: choice.activations })?,
@@ -94,31 +95,46 @@ impl Cpu {
         })
     }
 
-    /// Of `residual` and `normed`: the values in use.
-    fn len(&self) -> usize {
-        self.batch.tokens() * self.shape.hidden
-    }
-
     /// A router's choice decides which weights run, so its input is never quantized.
     fn choose(&mut self, is_early: bool, router: &Router, routes: &mut Routes) {
         let tokens = self.batch.tokens();
-        let input = if is_early { &self.early } else { &self.normed };
+        let input = if is_early { &self.early[..] } else { &self.buffers[Buffer::Normed] };
         let kernel = Kernel { activations: Activations::F32, ..self.projection };
         routes.scores.resize(tokens * self.shape.mixture.experts, 0.0);
-        self.threads.all.run_plain(kernel, &router.weights, input, 0..tokens, &mut routes.scores, Then::Store(1.0));
+        self.threads.all.run_plain(
+            kernel,
+            &router.linear,
+            input,
+            0..tokens,
+            &mut routes.scores,
+            Then::Store(router.scale),
+        );
         routes.choose(self.threads.all.isa, &self.shape.mixture, router.bias.as_ref().map(Matrix::floats), self.select);
     }
 
     fn all_logits(&mut self, head: &Matrix, rows: Range<usize>) {
         let then = Then::Store(self.shape.logit_scale);
-        self.threads.all.run_plain(self.projection, head, &self.normed, rows, &mut self.logits, then);
+        self.threads.all.run_plain(
+            self.projection,
+            &head.clone().into(),
+            &self.buffers[Buffer::Normed],
+            rows,
+            &mut self.logits,
+            then,
+        );
     }
 
     /// Returns whether the logits were pruned.
     fn greedy_logits(&mut self, head: &Matrix, row: usize) -> bool {
         let isa = self.threads.all.isa;
         let mut inputs = Inputs::default();
-        inputs.gather(isa, self.choice.activations.with(head.format), &self.normed, head.columns, &[row as u32]);
+        inputs.gather(
+            isa,
+            self.choice.activations.with(head.format),
+            &self.buffers[Buffer::Normed],
+            head.columns,
+            &[row as u32],
+        );
         let step = Step { isa, project: self.projection.project, head, inputs: &inputs, scale: self.shape.logit_scale };
         let is_pruned = self.pruner.prune(&mut self.threads.all.pool, &step, &mut self.logits[..head.rows]);
         if !is_pruned {
@@ -139,59 +155,107 @@ fn rms_norm(multiplier: &mut Multiplier, shape: &Shape, weights: &Matrix, input:
 
 impl Dense for Cpu {
     fn begin(&mut self, batch: Batch, embeddings: &[f32]) -> Result<()> {
-        batch.check(self.capacity, embeddings.len() / self.shape.hidden, |page| self.attender.pages.is_open(page))?;
-        self.residual[..embeddings.len()].copy_from_slice(embeddings);
+        let rows = embeddings.len() / self.shape.residual_width();
+        batch.check(self.shape.limits(self.capacity), rows, |kind, page| self.attender.pages.is_open(kind, page))?;
         self.attender.begin(&mut self.threads.all.pool, &batch);
         self.batch = batch;
+        self.write(Buffer::Residual, embeddings)
+    }
+
+    fn write(&mut self, to: Buffer, values: &[f32]) -> Result<()> {
+        let tokens = self.batch.tokens();
+        let (rows, _) = self.buffers.split(to.rows(values.len() / tokens.max(1)), tokens)?;
+        rows.copy_from_slice(&values[..rows.len()]);
         Ok(())
     }
 
     fn normalize(&mut self, weights: &Matrix) -> Result<()> {
-        let residual = &self.residual[..self.len()];
-        rms_norm(&mut self.threads.all, &self.shape, weights, residual, &mut self.normed);
+        let (normed, others) = self.buffers.split(Buffer::Normed.rows(self.shape.hidden), self.batch.tokens())?;
+        rms_norm(&mut self.threads.all, &self.shape, weights, &others.get(Buffer::Residual)?[..normed.len()], normed);
         Ok(())
     }
 
-    fn project_qkv(&mut self, layer: usize, parts: &[Matrix]) -> Result<()> {
-        let stride = self.shape.attention[layer].qkv_width();
-        if parts.iter().map(|part| part.rows).sum::<usize>() != stride {
-            return Err(Error(format!("layer {layer} has {stride} queries, keys and values, and its weights do not")));
-        }
-        self.layer = layer;
+    fn map(&mut self, map: Map, from: View, to: View) -> Result<()> {
+        let job = MapJob { isa: self.threads.all.isa, epsilon: self.shape.norm_epsilon, map, from, to };
+        self.buffers.map(&mut self.threads.all.pool, job, self.batch.tokens())
+    }
+
+    fn project(&mut self, parts: &[Linear], from: Buffer, to: Buffer) -> Result<()> {
+        let stride = parts.iter().map(|part| part.weights.rows).sum();
         let rows = &self.counting[..self.batch.tokens()];
-        let output = Disjoint::new(&mut self.attender.qkv);
+        let (output, others) = self.buffers.split(to.rows(stride), rows.len())?;
+        let output = Disjoint::new(output);
         let mut products = Vec::new();
         let mut column = 0;
-        for part in parts {
-            self.formats.note(part.format);
-            products.push(Product { stride, column, ..Product::plain(part, &self.normed, rows, &output) });
-            column += part.rows;
+        for Linear { weights, bias } in parts {
+            self.formats.note(weights.format);
+            let plain = Product::plain(weights, others.get(from)?, rows, &output);
+            products.push(Product { bias: bias.as_ref(), stride, column, ..plain });
+            column += weights.rows;
         }
         // SAFETY: the rows differ, and the parts lie side by side within each.
         unsafe { self.threads.all.run(self.projection, &products) };
         Ok(())
     }
 
-    fn attend(&mut self, layer: usize, norms: Option<&QkNorms>, narrow: bool) -> Result<()> {
-        self.attender.store(&mut self.threads, &self.shape, layer, &self.batch, norms)?;
-        self.attender.attend(&mut self.threads, &self.shape.attention[layer], layer, &self.batch, narrow);
-        if narrow {
-            let hidden = self.shape.hidden;
-            let mut kept = 0;
-            for (_, rows) in self.batch.attending(narrow) {
-                self.residual.copy_within(rows.start * hidden..rows.end * hidden, kept * hidden);
-                kept += rows.len();
-            }
-            self.batch.narrow();
-        }
+    fn project_heads(&mut self, weights: &Matrix, heads: usize, from: Buffer, to: Buffer) -> Result<()> {
+        self.formats.note(weights.format);
+        let tokens = self.batch.tokens();
+        let (output, others) = self.buffers.split(to.rows(weights.rows), tokens)?;
+        let output = Disjoint::new(output);
+        let input = others.get(from)?;
+        // Each head of each token counts as a row.
+        let rows = |head: usize| Vec::from_iter((0..tokens).map(|token| (token * heads + head) as u32));
+        let parts = Vec::from_iter((0..heads).map(|head| (weights.part(head, heads), rows(head))));
+        let products =
+            Vec::from_iter(parts.iter().map(|(weights, rows)| Product::plain(weights, input, rows, &output)));
+        // SAFETY: the rows differ.
+        unsafe { self.threads.all.run(self.projection, &products) };
         Ok(())
     }
 
-    fn add_projection(&mut self, weights: &Matrix) -> Result<()> {
-        self.formats.note(weights.format);
-        let rows = 0..self.batch.tokens();
+    fn add_projection(&mut self, linear: &Linear, from: Buffer) -> Result<()> {
+        self.formats.note(linear.weights.format);
+        let tokens = self.batch.tokens();
+        let (residual, others) = self.buffers.split(Buffer::Residual.rows(linear.weights.rows), tokens)?;
         let then = Then::Add(self.shape.residual_scale);
-        self.threads.all.run_plain(self.projection, weights, &self.attender.attended, rows, &mut self.residual, then);
+        self.threads.all.run_plain(self.projection, linear, others.get(from)?, 0..tokens, residual, then);
+        Ok(())
+    }
+
+    fn convolve(&mut self, convolution: Convolution, from: View, to: Buffer) -> Result<()> {
+        convolution.check(from, self.shape.state_len())?;
+        let (out, others) = self.buffers.split(to.rows(from.len), self.batch.tokens())?;
+        let Multiplier { pool, isa, .. } = &mut self.threads.all;
+        let mut recurrent = Recurrent { pool, isa: *isa, batch: &self.batch, states: self.attender.pages.states() };
+        recurrent.convolve(convolution, from, others.get(from.buffer)?, out);
+        Ok(())
+    }
+
+    fn recur(&mut self, layer: usize, net: &DeltaNet) -> Result<()> {
+        let shape = self.shape.delta_net(layer)?;
+        let (out, others) = self.buffers.split(Buffer::Attended.rows(shape.value_width()), self.batch.tokens())?;
+        let inputs = [others.get(Buffer::Wide)?, others.get(Buffer::Qkv)?];
+        let Multiplier { pool, isa, .. } = &mut self.threads.all;
+        let mut recurrent = Recurrent { pool, isa: *isa, batch: &self.batch, states: self.attender.pages.states() };
+        recurrent.recur(self.recur, shape, net, self.shape.state_place(layer).matrices, inputs, out);
+        Ok(())
+    }
+
+    fn select(&mut self, layer: usize) -> Result<()> {
+        let work = Work { layer, shape: self.shape.attention(layer)?, batch: &self.batch };
+        self.attender.select(&mut self.threads, &mut self.buffers, work, self.shape.indexer(layer)?)
+    }
+
+    fn attend(&mut self, layer: usize, attention: &Attention, only_wanted: bool) -> Result<()> {
+        let work = Work { layer, shape: self.shape.attention(layer)?, batch: &self.batch };
+        self.attender.store(&mut self.threads, &mut self.buffers, work, attention)?;
+        self.attender.attend(&mut self.threads, &mut self.buffers, work, attention, only_wanted)
+    }
+
+    fn narrow(&mut self, kept: &[View]) -> Result<()> {
+        kept.iter().try_for_each(|&view| self.buffers.narrow(&self.batch, view))?;
+        self.batch.narrow();
         Ok(())
     }
 
@@ -202,11 +266,13 @@ impl Dense for Cpu {
         Ok(())
     }
 
-    fn route_early(&mut self, norm: &Matrix, router: &Router) -> Result<Vec<Pick>> {
-        let residual = &self.residual[..self.len()];
-        rms_norm(&mut self.threads.all, &self.shape, norm, residual, &mut self.early);
+    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>> {
+        if let Some(norm) = norm {
+            let residual = &self.buffers[Buffer::Residual][..self.batch.tokens() * self.shape.hidden];
+            rms_norm(&mut self.threads.all, &self.shape, norm, residual, &mut self.early);
+        }
         let mut routes = Routes::default();
-        self.choose(true, router, &mut routes);
+        self.choose(norm.is_some(), router, &mut routes);
         Ok(routes.picks)
     }
 
@@ -222,14 +288,8 @@ impl Dense for Cpu {
         Ok(Logits { values: &self.logits[..len], is_pruned })
     }
 
-    fn read(&mut self, buffer: Buffer) -> Result<&[f32]> {
-        let attention = &self.shape.attention[self.layer];
-        Ok(match buffer {
-            Buffer::Residual => &self.residual[..self.len()],
-            Buffer::Normed => &self.normed[..self.len()],
-            Buffer::Qkv => &self.attender.qkv[..self.batch.tokens() * attention.qkv_width()],
-            Buffer::Attended => &self.attender.attended[..self.batch.tokens() * attention.query_width()],
-        })
+    fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]> {
+        Ok(self.buffers.split(buffer.rows(width), self.batch.tokens())?.0)
     }
 }
 
@@ -252,14 +312,18 @@ impl Experts for Cpu {
 
     fn run_jobs(&mut self, jobs: &[Job], split: Split) -> Result<()> {
         jobs.iter().flat_map(|job| job.ffn.matrices()).for_each(|weights| self.formats.note(weights.format));
-        let input = Input { normed: &self.normed, routes: &self.routes, all: &self.counting[..self.batch.tokens()] };
+        let input = Input {
+            normed: &self.buffers[Buffer::Normed],
+            routes: &self.routes,
+            all: &self.counting[..self.batch.tokens()],
+        };
         self.ffns.run(&mut self.threads, &self.shape, input, jobs, split)
     }
 
-    fn combine(&mut self, routed: bool, shared: bool) -> Result<()> {
-        let len = self.len();
-        let routes = routed.then_some(&self.routes);
-        self.ffns.combine(&mut self.threads.all, &self.shape, routes, shared, &mut self.residual[..len]);
+    fn combine(&mut self, combination: Combination) -> Result<()> {
+        let (out, others) = self.buffers.split(combination.to.rows(self.shape.hidden), self.batch.tokens())?;
+        let gates = others.get(Buffer::Packed)?;
+        self.ffns.combine(&mut self.threads.all, &self.shape, combination, &self.routes, gates, out);
         Ok(())
     }
 }
@@ -279,12 +343,23 @@ impl Backend for Cpu {
         fallbacks
     }
 
-    fn open_page(&mut self, page: usize, copy_of: Option<usize>) -> Result<()> {
-        self.attender.pages.open(page, copy_of)
+    fn open_page(&mut self, kind: PageKind, page: usize, copy_of: Option<usize>) -> Result<()> {
+        self.attender.pages.open(kind, page, copy_of)
     }
 
-    fn close_page(&mut self, page: usize) {
-        self.attender.pages.close(page);
+    fn close_page(&mut self, kind: PageKind, page: usize) {
+        self.attender.pages.close(kind, page);
+    }
+
+    fn read_page(&mut self, kind: PageKind, page: usize) -> Result<&[u8]> {
+        Ok(self.attender.pages.contents(kind, page)?)
+    }
+
+    fn write_page(&mut self, kind: PageKind, page: usize, bytes: &[u8]) -> Result<()> {
+        let page = self.attender.pages.contents(kind, page)?;
+        kind.check_size(bytes, page.len())?;
+        page.copy_from_slice(bytes);
+        Ok(())
     }
 
     fn pool(&mut self) -> Option<&mut Pool> {
@@ -292,8 +367,8 @@ impl Backend for Cpu {
     }
 
     fn shrink(&mut self) {
-        [&mut self.residual, &mut self.normed, &mut self.early].into_iter().for_each(Floats::release);
-        self.attender.release();
+        self.buffers.release();
+        self.early.release();
         self.ffns.release();
         self.threads.lanes.iter_mut().for_each(|lane| lane.hidden = Vec::new());
         self.routes = Routes::default();

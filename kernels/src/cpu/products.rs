@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::pool::Disjoint;
 use crate::projection::{Inputs, MAX_TOKENS, Project, Weights};
 use crate::simd::with_simd;
-use crate::{Activations, Isa, Matrix, Pool, Result, math};
+use crate::{Activations, Isa, Linear, Matrix, Nonlinearity, Pool, Result, math};
 
 /// The rows of a task: whole panels of the widest ISA. One token's task and the next, which is being fetched, stay
 /// near the first-level cache; more tokens take two panels at a time, and larger tasks to pay for their results.
@@ -28,13 +28,14 @@ pub enum Then<'a> {
     Store(f32),
     /// `output += scale * product`.
     Add(f32),
-    /// `output = silu(product) * (up × input)`.
-    Gate(&'a Matrix),
+    /// `output = nonlinearity(product, up × input + up_bias)`.
+    Gate { up: &'a Matrix, up_bias: Option<&'a Matrix>, nonlinearity: Nonlinearity },
 }
 
-/// Row `to[i]` of `output`, from `column` on, gets `weights` times row `from[i]` of `input`.
+/// Row `to[i]` of `output`, from `column` on, gets `weights` times row `from[i]` of `input`, plus `bias`.
 pub struct Product<'a> {
     pub weights: &'a Matrix,
+    pub bias: Option<&'a Matrix>,
     pub input: &'a [f32],
     pub from: &'a [u32],
     pub output: &'a Disjoint<'a, f32>,
@@ -49,6 +50,7 @@ impl<'a> Product<'a> {
     pub fn plain(weights: &'a Matrix, input: &'a [f32], rows: &'a [u32], output: &'a Disjoint<'a, f32>) -> Self {
         Product {
             weights,
+            bias: None,
             input,
             from: rows,
             output,
@@ -93,11 +95,11 @@ impl Multiplier {
         Ok(Multiplier { workers: (0..pool.threads()).map(|_| Worker::default()).collect(), pool, isa })
     }
 
-    /// The first rows of `output` get `weights` times `rows` of `input`.
+    /// The first rows of `output` get `linear` of `rows` of `input`.
     pub fn run_plain(
         &mut self,
         kernel: Kernel,
-        weights: &Matrix,
+        linear: &Linear,
         input: &[f32],
         rows: Range<usize>,
         output: &mut [f32],
@@ -106,8 +108,9 @@ impl Multiplier {
         let from = Vec::from_iter(rows.start as u32..rows.end as u32);
         let to = Vec::from_iter(0..rows.len() as u32);
         let output = Disjoint::new(output);
+        let plain = Product::plain(&linear.weights, input, &to, &output);
         // SAFETY: the rows differ, and each is as long as the stride.
-        unsafe { self.run(kernel, &[Product { from: &from, then, ..Product::plain(weights, input, &to, &output) }]) };
+        unsafe { self.run(kernel, &[Product { from: &from, bias: linear.bias.as_ref(), then, ..plain }]) };
     }
 
     /// # Safety
@@ -136,19 +139,25 @@ impl Multiplier {
         self.pool.run_with(&mut self.workers, tasks, |worker, task, next| {
             let (Tile { product, tokens, .. }, rows) = locate(task);
             let next = next.map(locate).map_or(&[][..], |(tile, rows)| tile.product.weights.weights(rows).bytes);
-            let mut multiply = |weights: Weights, next, result: usize| {
+            let mut multiply = |weights: Weights, bias: Option<&Matrix>, next, result: usize| {
                 worker.fetch(weights.bytes, next);
                 worker.prepare(isa, activations.with(weights.format), product, &product.from[tokens.clone()]);
-                worker.results[result].resize(tokens.len() * rows.len(), 0.0);
-                project(isa, Weights { next, ..weights }, &worker.inputs, &mut worker.results[result]);
+                let results = &mut worker.results[result];
+                results.resize(tokens.len() * rows.len(), 0.0);
+                project(isa, Weights { next, ..weights }, &worker.inputs, results);
+                if let Some(bias) = bias.map(|bias| &bias.floats()[rows.clone()]) {
+                    for results in results.chunks_exact_mut(rows.len()) {
+                        results.iter_mut().zip(bias).for_each(|(result, bias)| *result += bias);
+                    }
+                }
             };
             let weights = product.weights.weights(rows.clone());
-            if let Then::Gate(up) = product.then {
+            if let Then::Gate { up, up_bias, .. } = product.then {
                 let up = up.weights(rows.clone());
-                multiply(weights, up.bytes, 0);
-                multiply(up, next, 1);
+                multiply(weights, product.bias, up.bytes, 0);
+                multiply(up, up_bias, next, 1);
             } else {
-                multiply(weights, next, 0);
+                multiply(weights, product.bias, next, 0);
             }
             worker.deliver(isa, product, &product.to[tokens.clone()], rows);
         });
@@ -183,7 +192,7 @@ impl Worker {
             match product.then {
                 Then::Store(scale) => out.iter_mut().zip(values).for_each(|(out, value)| *out = value * scale),
                 Then::Add(scale) => math::add_scaled(out, scale, values),
-                Then::Gate(_) => math::swiglu(values, &self.results[1][result], out),
+                Then::Gate { nonlinearity, .. } => math::gate(nonlinearity, values, &self.results[1][result], out),
             }
         })
     }

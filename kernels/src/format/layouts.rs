@@ -1,28 +1,17 @@
-//! The byte layout of each quantized block, written once for every instruction set.
-//!
-//! Codes are handled four at a time, as the bytes of a word, so a mask or shift acts on four weights in each lane.
+//! The byte layout of each quantized block.
 
+pub use super::grids::{IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
+pub use super::layout::{Layout, bits};
+use super::layout::{byte, centred, layout, leading_factor};
 use super::panel::{Group, Panel};
 use crate::simd::{Simd, each, unrolled};
-
-pub trait Layout {
-    const LEN: usize;
-    const BYTES: usize;
-    /// Codes are below `2^BITS`.
-    const BITS: u32;
-    /// Whether the two halves of a group have scales of their own.
-    const HALVES: bool = false;
-    /// Byte offsets of the block's `f16` factors: of its scales, then of its minimums if it has any.
-    const FACTORS: &[usize];
-
-    /// Hands over the block's groups in order, each with its index.
-    fn unpack<S: Simd>(block: Panel<S>, emit: impl FnMut(usize, Group<S>));
-}
 
 /// `with_layout!(format, L => body, else floats)` runs `body` with `L` as the format's [`Layout`].
 macro_rules! with_layout {
     ($format:expr, $layout:ident => $body:expr, else $floats:expr) => {
-        with_layout!(@ $format, $layout, $body, $floats, Q4_0 Q5_0 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS)
+        with_layout!(@ $format, $layout, $body, $floats,
+            Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4
+            IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS)
     };
     (@ $format:expr, $layout:ident, $body:expr, $floats:expr, $($name:ident)*) => {
         match $format {
@@ -36,43 +25,6 @@ macro_rules! with_layout {
 }
 pub(crate) use with_layout;
 
-macro_rules! layout {
-    ($(#[$doc:meta])* $name:ident { $($constant:ident: $type:ty = $value:expr),* } |$s:ident, $block:ident, $emit:ident| $body:block) => {
-        $(#[$doc])*
-        #[allow(non_camel_case_types)]
-        pub struct $name;
-
-        impl Layout for $name {
-            $(const $constant: $type = $value;)*
-
-            #[inline(always)]
-            fn unpack<S: Simd>($block: Panel<S>, mut $emit: impl FnMut(usize, Group<S>)) {
-                let $s = $block.simd;
-                $body
-            }
-        }
-    };
-}
-
-/// In every byte, the `width` bits from bit `from` on, moved to bit `to`.
-#[inline(always)]
-pub fn bits<S: Simd>(s: S, word: S::Words, from: usize, width: usize, to: usize) -> S::Words {
-    let moved = if from >= to { s.shr(word, (from - to) as u32) } else { s.shl(word, (to - from) as u32) };
-    s.and(moved, s.word((((1 << width) - 1) << to) * 0x0101_0101))
-}
-
-/// Byte `index` of `words`, unsigned.
-#[inline(always)]
-fn byte<S: Simd>(s: S, words: &[S::Words], index: usize) -> S::Floats {
-    s.convert(s.and(s.shr(words[index / 4], index as u32 % 4 * 8), s.word(255)))
-}
-
-/// Weights of the form `scale * (code - zero)`.
-#[inline(always)]
-fn centred<S: Simd>(s: S, codes: [S::Words; 8], scales: [S::Floats; 2], zero: f32) -> Group<S> {
-    Group { codes, scales, offsets: each!(half => s.mul(scales[half], s.float(-zero))) }
-}
-
 /// 16 bytes whose low nibbles are the first 16 codes, and whose high nibbles are the others.
 #[inline(always)]
 fn nibbles<S: Simd>(block: Panel<S>, at: usize) -> [S::Words; 8] {
@@ -80,18 +32,35 @@ fn nibbles<S: Simd>(block: Panel<S>, at: usize) -> [S::Words; 8] {
     each!(i => bits(block.simd, words[i % 4], i / 4 * 4, 4, 0))
 }
 
+/// [`nibbles`], each with its bit of `fifths` on top.
 #[inline(always)]
-fn leading_factor<S: Simd>(block: Panel<S>) -> [S::Floats; 2] {
-    [block.simd.halves(block.words4(0)[0])[0]; 2]
+fn with_fifths<S: Simd>(block: Panel<S>, at: usize, fifths: S::Words) -> [S::Words; 8] {
+    let s = block.simd;
+    let low = nibbles(block, at);
+    // The product puts bit j of a nibble at bit 4 of byte j.
+    each!(i => {
+        let spread = s.wrapping_mul(s.and(s.shr(fifths, 4 * i as u32), s.word(15)), s.word(0x0204_0810));
+        s.or(low[i], bits(s, spread, 4, 1, 4))
+    })
 }
+
+/// Exchanges the bits under `mask` with those `distance` higher.
+#[inline(always)]
+fn swap_bits<S: Simd>(s: S, word: S::Words, mask: u32, distance: u32) -> S::Words {
+    let differing = s.and(s.xor(word, s.shr(word, distance)), s.word(mask));
+    s.xor(word, s.or(differing, s.shl(differing, distance)))
+}
+
+/// Twice the sixteen values of FP4, plus 12.
+const FP4_LEVELS: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
 /// The sixteen levels of the IQ4 formats, plus 128.
 const IQ4_LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 
 #[inline(always)]
-fn levels<S: Simd>(block: Panel<S>, at: usize) -> [S::Words; 8] {
+fn levels<S: Simd>(block: Panel<S>, at: usize, table: &[u8; 16]) -> [S::Words; 8] {
     let indices = nibbles(block, at);
-    each!(i => block.simd.lookup(&IQ4_LEVELS, indices[i]))
+    each!(i => block.simd.lookup(table, indices[i]))
 }
 
 /// The first 16 bytes of Q4_K and Q5_K: two factors, then eight 6-bit scales and eight 6-bit minimums.
@@ -133,14 +102,50 @@ layout! {
     Q5_0 { LEN: usize = 32, BYTES: usize = 22, BITS: u32 = 5, FACTORS: &[usize] = &[0] }
     |s, block, emit| {
         let head = block.words4(0);
-        let low = nibbles(block, 6);
         let fifths = s.or(s.shr(head[0], 16), s.shl(head[1], 16));
-        // The product puts bit j of a nibble at bit 4 of byte j.
-        let codes = each!(i => {
-            let spread = s.wrapping_mul(s.and(s.shr(fifths, 4 * i as u32), s.word(15)), s.word(0x0204_0810));
-            s.or(low[i], bits(s, spread, 4, 1, 4))
+        emit(0, centred(s, with_fifths(block, 6, fifths), [s.halves(head[0])[0]; 2], 16.0))
+    }
+}
+
+layout! {
+    /// A factor, an offset, then 32 nibbles.
+    Q4_1 { LEN: usize = 32, BYTES: usize = 20, BITS: u32 = 4, FACTORS: &[usize] = &[0, 2] }
+    |s, block, emit| {
+        let [scale, offset] = s.halves(block.words4(0)[0]);
+        emit(0, Group { codes: nibbles(block, 4), scales: [scale; 2], offsets: [offset; 2] })
+    }
+}
+
+layout! {
+    /// A factor, an offset, a word of fifth bits, then 32 nibbles.
+    Q5_1 { LEN: usize = 32, BYTES: usize = 24, BITS: u32 = 5, FACTORS: &[usize] = &[0, 2] }
+    |s, block, emit| {
+        let head = block.words4(0);
+        let [scale, offset] = s.halves(head[0]);
+        emit(0, Group { codes: with_fifths(block, 8, head[1]), scales: [scale; 2], offsets: [offset; 2] })
+    }
+}
+
+layout! {
+    /// A factor, then 64 2-bit codes in their order.
+    Q2_0 { LEN: usize = 64, BYTES: usize = 18, BITS: u32 = 2, FACTORS: &[usize] = &[0] }
+    |s, block, emit| {
+        let words = block.words4(2);
+        let scales = leading_factor(block);
+        // Transposing a word's 4 × 4 codes puts four neighbours into the same bits of its four bytes.
+        let words: [_; 4] = each!(i => swap_bits(s, swap_bits(s, words[i], 0x00cc_00cc, 6), 0x0000_f0f0, 12));
+        unrolled!(index in [0, 1] {
+            emit(index, centred(s, each!(i => bits(s, words[2 * index + i / 4], i % 4 * 2, 2, 0)), scales, 1.0));
         });
-        emit(0, centred(s, codes, [s.halves(head[0])[0]; 2], 16.0))
+    }
+}
+
+layout! {
+    /// The exponent of an FP32 scale, then 32 nibbles that index [`FP4_LEVELS`]. The smallest scale reads as 0.
+    MXFP4 { LEN: usize = 32, BYTES: usize = 17, BITS: u32 = 5, FACTORS: &[usize] = &[] }
+    |s, block, emit| {
+        let scale = s.reinterpret(s.shr(s.shl(block.words4(0)[0], 24), 1));
+        emit(0, centred(s, levels(block, 1, &FP4_LEVELS), [s.mul(scale, s.float(0.5)); 2], 12.0))
     }
 }
 
@@ -252,7 +257,7 @@ layout! {
 layout! {
     /// A factor, then 32 nibbles that index [`IQ4_LEVELS`].
     IQ4_NL { LEN: usize = 32, BYTES: usize = 18, BITS: u32 = 8, FACTORS: &[usize] = &[0] }
-    |s, block, emit| { emit(0, centred(s, levels(block, 2), leading_factor(block), 128.0)) }
+    |s, block, emit| { emit(0, centred(s, levels(block, 2, &IQ4_LEVELS), leading_factor(block), 128.0)) }
 }
 
 layout! {
@@ -265,7 +270,7 @@ layout! {
             let low = s.and(s.shr(head[1], 4 * index as u32), s.word(15));
             let high = s.and(s.shr(head[0], 12 + 2 * index as u32), s.word(48));
             let scale = s.mul(factor, s.add(s.convert(s.or(low, high)), s.float(-32.0)));
-            emit(index, centred(s, levels(block, 8 + 16 * index), [scale; 2], 128.0));
+            emit(index, centred(s, levels(block, 8 + 16 * index, &IQ4_LEVELS), [scale; 2], 128.0));
         }
     }
 }

@@ -1,5 +1,8 @@
 //! Weight formats, and how their blocks are read.
 
+mod books;
+pub(crate) mod grids;
+pub(crate) mod layout;
 pub(crate) mod layouts;
 mod names;
 pub(crate) mod panel;

@@ -22,7 +22,9 @@ formats!(
     F16 = 1,
     BF16 = 30,
     Q4_0 = 2,
+    Q4_1 = 3,
     Q5_0 = 6,
+    Q5_1 = 7,
     Q8_0 = 8,
     Q2_K = 10,
     Q3_K = 11,
@@ -30,7 +32,14 @@ formats!(
     Q5_K = 13,
     Q6_K = 14,
     IQ4_NL = 20,
-    IQ4_XS = 23
+    IQ4_XS = 23,
+    IQ2_XXS = 16,
+    IQ2_XS = 17,
+    IQ2_S = 22,
+    IQ3_XXS = 18,
+    IQ3_S = 21,
+    MXFP4 = 39,
+    Q2_0 = 42
 );
 
 impl Format {

@@ -23,6 +23,15 @@ impl Format {
             }
             return;
         }
+        if self == Format::MXFP4 {
+            // Its scales are powers of two, so the two nearest are mixed. Random codes have a deviation of 5.85.
+            let exponent = (deviation / 5.85).log2() + 128.0;
+            rng.fill_bytes(out);
+            for block in out.chunks_exact_mut(self.block_bytes()) {
+                block[0] = (exponent + rng.random::<f32>()) as u8;
+            }
+            return;
+        }
         // The ratio of the two factors that centres the weights, and the spread that results, are found by trial.
         let moment = |factors: [f32; 2], power: fn(f32) -> f32| {
             let (mut bytes, mut weights) = (vec![0; self.bytes(8192)], vec![0.0; 8192]);

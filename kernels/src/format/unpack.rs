@@ -20,6 +20,11 @@ impl Format {
         with_layout!(self, L => L::BYTES, else if self == Format::F32 { 4 } else { 2 })
     }
 
+    /// The code book that its blocks index, if they do. `format/books.rs` has the layout of an entry.
+    pub fn book(self) -> &'static [u32] {
+        with_layout!(self, L => L::BOOK, else &[])
+    }
+
     /// The size of `weights` weights, a whole number of blocks.
     pub fn bytes(self, weights: usize) -> usize {
         weights / self.block_len() * self.block_bytes()

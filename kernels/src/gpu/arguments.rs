@@ -24,6 +24,8 @@ structs! {
     ProductArguments {
         weights: Address,
         up: Address,
+        bias: Address,
+        up_bias: Address,
         input: Address,
         norm: Address,
         output: Address,
@@ -34,18 +36,55 @@ structs! {
         tiles: Address,
         order: Address,
         logits: Address,
-        bias: Address,
+        selection_bias: Address,
         shared_output: Address,
+        shared_gate: Address,
+        expert_scales: Address,
     }
 
     /// product.h
-    Tile { weights: Address, up: Address, first: u32, count: u32 }
+    Tile { weights: Address, up: Address, bias: Address, up_bias: Address, first: u32, count: u32 }
 
     /// route.cu
     RouteArguments { logits: Address, bias: Address, scores: Address, ranking: Address, picks: Address }
 
     /// combine.cu
-    CombineArguments { routed: Address, shared_output: Address, picks: Address, residual: Address }
+    CombineArguments {
+        routed: Address,
+        expert_scales: Address,
+        shared_output: Address,
+        shared_gates: Address,
+        picks: Address,
+        output: Address,
+    }
+
+    /// map.cu
+    Operand { values: Address, stride: u32, step: u32, runs: u32, len: u32 }
+
+    /// map.cu
+    MapArguments {
+        to: Operand,
+        from: Operand,
+        gates: Operand,
+        weights: Address,
+        tokens: Address,
+        weight_count: u32,
+        scale_bits: u32,
+    }
+
+    /// states.h
+    Stretch { from: Address, to: Address, row: u32, tokens: u32 }
+
+    /// states.h
+    StateArguments {
+        stretches: Address,
+        input: Address,
+        weights: Address,
+        qkv: Address,
+        alpha_bias: Address,
+        output: Address,
+        place: u64,
+    }
 
     /// heads.h
     AttentionArguments {
@@ -55,15 +94,18 @@ structs! {
         pages: Address,
         query_norm: Address,
         key_norm: Address,
+        sinks: Address,
+        selection: Address,
         parts: Address,
         output: Address,
         layer_offset: u64,
         count: u64,
         runs: u64,
+        selection_stride: u64,
     }
 
     /// heads.h
-    Token { row: u32, position: u32, first_page: u32, padding: u32 }
+    Token { row: u32, position: u32, first_page: u32, first_window_page: u32 }
 }
 
 /// The size of `count` values in 4-byte words.

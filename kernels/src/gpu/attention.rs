@@ -5,9 +5,11 @@ use std::ops::Range;
 use super::arguments::{AttentionArguments, Token, after, words};
 use super::buffers::{RUN, RUN_STEP, run_words, runs};
 use super::kernel::{Kernel, Program};
+use super::pages::head_bytes;
 use super::queue::Queue;
 use super::state::Gpu;
-use crate::{AttentionShape, QkNorms, Result, RopeStyle};
+use super::variants::suits_tensor_cores;
+use crate::{Attention, AttentionShape, Buffer, PAGE, Result, RopeStyle};
 
 /// The most blocks that CUDA takes in a grid's third dimension.
 const MOST_TOKENS: usize = 65535;
@@ -15,43 +17,92 @@ const MOST_TOKENS: usize = 65535;
 /// One layer's attention for a list of tokens.
 struct Launcher<'a> {
     shape: &'a AttentionShape,
-    macros: [(&'static str, usize); 8],
+    macros: Vec<(&'static str, usize)>,
     arguments: AttentionArguments,
+    qkv_width: usize,
 }
 
 impl Gpu {
-    /// Stores the batch's keys and values, and attends for its tokens: with `narrow`, for the wanted ones.
-    pub(super) fn attention(&mut self, layer: usize, norms: Option<&QkNorms>, narrow: bool) -> Result<()> {
-        let shape = &self.shape.attention[layer];
+    fn launcher<'a>(&self, layer: usize, shape: &'a AttentionShape, attention: &Attention) -> Result<Launcher<'a>> {
+        let norms = attention.norms.as_ref();
         let longest = self.batch.segments.iter().map(|segment| segment.positions().end).max().unwrap_or(0);
-        let mut launcher = Launcher {
+        Ok(Launcher {
             shape,
-            macros: [
+            macros: vec![
                 ("HEADS", shape.heads),
                 ("KV_HEADS", shape.kv_heads),
                 ("HEAD_SIZE", shape.head_size),
+                ("VALUE_SIZE", shape.value_size()),
+                ("QUERY_STEP", shape.query_step()),
+                ("LATENT", shape.latent.is_some().into()),
                 ("PAIRS", shape.rope.frequencies.len()),
                 ("ROPE_HALVES", usize::from(shape.rope.style == RopeStyle::Halves)),
                 ("SCALE_BITS", shape.scale.to_bits() as usize),
                 ("QUERY_NORM", norms.map_or(0, |norms| norms.query.columns)),
                 ("KEY_NORM", norms.map_or(0, |norms| norms.key.columns)),
+                ("WINDOW", shape.window.unwrap_or(0)),
+                ("SINKS", attention.sinks.is_some().into()),
+                ("SELECTED_BLOCK", shape.indexer.as_ref().map_or(0, |indexer| indexer.block)),
             ],
             arguments: AttentionArguments {
-                qkv: self.buffers.qkv,
-                cos_sin: self.step.cos_sin[self.rope_indices[layer]],
+                qkv: self.buffers[Buffer::Qkv],
+                cos_sin: self.cos_sin(&shape.rope),
                 tokens: self.step.tokens,
                 pages: self.step.pages,
-                query_norm: norms.map_or(Ok(0), |norms| self.address(&norms.query))?,
-                key_norm: norms.map_or(Ok(0), |norms| self.address(&norms.key))?,
+                query_norm: self.address_of(norms.map(|norms| &norms.query))?,
+                key_norm: self.address_of(norms.map(|norms| &norms.key))?,
+                sinks: self.address_of(attention.sinks.as_ref())?,
+                selection: self.buffers[Buffer::Selection],
                 parts: self.buffers.parts,
-                output: self.buffers.attended,
+                output: self.buffers[Buffer::Attended],
                 layer_offset: self.pages.layer_offsets[layer],
                 count: 0,
-                runs: runs(longest) as u64,
+                // A window need not start with a run.
+                runs: runs(shape.window.map_or(longest, |window| longest.min(window + RUN))) as u64,
+                selection_stride: shape.indexer.as_ref().map_or(0, |_| self.batch.most_pages() as u64),
             },
-        };
+            qkv_width: shape.qkv_width(),
+        })
+    }
+
+    /// The kernels see the indexer as attention whose heads are its own, and whose page holds the blocks' keys.
+    pub(super) fn selection(&mut self, layer: usize) -> Result<()> {
+        let whole = self.shape.attention(layer)?;
+        let indexer = self.shape.indexer(layer)?;
+        let plain = AttentionShape::new(indexer.heads, 1, indexer.size, whole.rope.clone(), 1.0);
+        let shape = AttentionShape { window: whole.window, indexer: Some(indexer.clone()), ..plain };
+        let mut launcher = self.launcher(layer, &shape, &Attention::default())?;
+        launcher.arguments.layer_offset += head_bytes(whole, self.chosen.choice.kv_type) as u64;
+        self.start_of(Buffer::Selection.rows(self.batch.most_pages()))?;
+        let tokens = self.batch.tokens();
+
+        launcher.qkv_width = indexer.size;
+        let keys = self.buffers[Buffer::Packed];
+        let arguments =
+            AttentionArguments { qkv: keys, cos_sin: self.cos_sin(&indexer.key_rope), ..launcher.arguments };
+        self.queue.launch(launcher.kernel(Program::StoreBlockKey, 64), [tokens, 1, 1], arguments)?;
+
+        launcher.qkv_width = whole.qkv_width();
+        launcher.arguments.qkv = after(launcher.arguments.qkv, whole.indexer_start());
+        let kernel = launcher.kernel(Program::Select, 256).with(&[("TOP_BLOCKS", indexer.top_blocks)]);
+        let at_once = self.buffers.part_words / (self.batch.most_pages() * PAGE / indexer.block);
+        for first in (0..tokens).step_by(at_once) {
+            let part = first..tokens.min(first + at_once);
+            self.queue.launch(kernel.clone(), [part.len(), 1, 1], launcher.part(part))?;
+        }
+        Ok(())
+    }
+
+    /// Stores the batch's keys and values, and attends for its tokens: with `narrow`, for the wanted ones.
+    pub(super) fn attention(&mut self, layer: usize, attention: &Attention, narrow: bool) -> Result<()> {
+        let shape = self.shape.attention(layer)?;
+        let mut launcher = self.launcher(layer, shape, attention)?;
         let program = match self.chosen.attention {
             Program::AttendTensor if narrow || !self.batch.is_prefill => Program::AttendSplit,
+            Program::AttendTensor if !suits_tensor_cores(shape) => {
+                self.ran.prompt("attention", false);
+                Program::AttendSplit
+            }
             program => program,
         };
         let queue = &mut self.queue;
@@ -84,14 +135,14 @@ impl Gpu {
 
 impl Launcher<'_> {
     fn kernel(&self, program: Program, threads: usize) -> Kernel {
-        Kernel::new(program, threads).with(&self.macros)
+        Kernel::new(program, threads).with(&self.macros).with(&[("QKV_WIDTH", self.qkv_width)])
     }
 
     /// The arguments for some of the tokens.
     fn part(&self, tokens: Range<usize>) -> AttentionArguments {
         AttentionArguments {
             tokens: after(self.arguments.tokens, words::<Token>(tokens.start)),
-            output: after(self.arguments.output, tokens.start * self.shape.query_width()),
+            output: after(self.arguments.output, tokens.start * self.shape.attended_width()),
             count: tokens.len() as u64,
             ..self.arguments
         }
@@ -102,10 +153,14 @@ impl Launcher<'_> {
         let runs = self.arguments.runs as usize;
         let block_heads = |most: usize| (1..=most).rfind(|&heads| (shape.heads / shape.kv_heads).is_multiple_of(heads));
         let kernel = |heads: usize| {
-            let kernel = self.kernel(Program::AttendSplit, RUN + if also_stores { 64 } else { 0 }).resident(5);
+            let kernel = self
+                .kernel(Program::AttendSplit, RUN + if also_stores { 64 } else { 0 })
+                .resident(if shape.head_size > 256 { 2 } else { 5 });
             kernel.with(&[("RUN", RUN), ("BLOCK_HEADS", heads), ("STORE", also_stores.into())])
         };
-        let [short, long] = [2, 4].map(|most| block_heads(most).unwrap_or(1));
+        // Four larger heads would not fit a block's shared memory.
+        let [short, long] =
+            [2, if shape.value_size() > 256 { 2 } else { 4 }].map(|most| block_heads(most).unwrap_or(1));
         if queue.rehearsing {
             queue.launch(kernel(long), [0; 3], self.arguments)?;
         }

@@ -4,53 +4,32 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::arguments::after;
-use super::driver::Address;
 use super::pages::SLAB_PAGES;
-use super::products::{Pair, Product, Role, Then, Tiles};
+use super::products::{Product, Role, Then, Tiles};
 use super::state::{Fetched, Form, Gpu, Input, Ran, TensorUse};
 use crate::backend::run_in_groups;
 use crate::grouping::{Grouper, Job, Part, Split, check_jobs};
 use crate::routing::Routes;
 use crate::{
-    Backend, Batch, Buffer, Bus, Choice, Dense, DeviceTime, Error, Experts, Ffn, Logits, Matrix, Memory, Pick, QkNorms,
-    Result, Router,
+    Attention, Backend, Batch, Buffer, Bus, Choice, Combination, Convolution, DeltaNet, Dense, DeviceTime, Experts,
+    Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
 };
-
-impl Gpu {
-    fn projection<'a>(&self, weights: &'a Matrix, input: Input, output: Address) -> Result<Product<'a>> {
-        let tiles = Tiles::Direct(Pair { weights: self.address(weights)?, up: 0 });
-        Ok(Product::new(Role::Projection, weights, tiles, input, output))
-    }
-
-    /// Brings the wanted rows of the residual together, if they are not.
-    fn narrow(&mut self) -> Result<()> {
-        let hidden = self.shape.hidden;
-        let wanted = Vec::from_iter(self.batch.attending(true).map(|(_, rows)| rows).filter(|rows| !rows.is_empty()));
-        if wanted.is_sorted_by(|a, b| a.end == b.start) {
-            self.residual = after(self.residual, wanted.first().map_or(0, |rows| rows.start) * hidden);
-        } else {
-            let mut end = self.buffers.narrowed;
-            for rows in wanted {
-                self.queue.copy(after(self.residual, rows.start * hidden), end, 4 * rows.len() * hidden)?;
-                end = after(end, rows.len() * hidden);
-            }
-            self.residual = self.buffers.narrowed;
-        }
-        self.batch.narrow();
-        Ok(())
-    }
-}
 
 impl Dense for Gpu {
     fn begin(&mut self, batch: Batch, embeddings: &[f32]) -> Result<()> {
-        batch.check(self.capacity, embeddings.len() / self.shape.hidden, |page| page < self.pages.addresses.len())?;
+        let rows = embeddings.len() / self.shape.residual_width();
+        batch.check(self.shape.limits(self.capacity), rows, |kind, page| self.pages.address(kind, page).is_some())?;
         self.weights.place(&mut *self.queue.driver)?;
         self.batch = batch;
-        self.residual = self.buffers.residual;
         self.awaiting_down = None;
         self.queue.recurs = self.is_one_step();
-        self.queue.upload(embeddings, self.residual)?;
+        self.write(Buffer::Residual, embeddings)?;
         self.step.upload(&mut self.queue, &self.batch, &self.ropes, &self.pages)
+    }
+
+    fn write(&mut self, to: Buffer, values: &[f32]) -> Result<()> {
+        let start = self.start_of(to.rows(values.len().div_ceil(self.batch.tokens().max(1))))?;
+        self.queue.upload(values, start)
     }
 
     fn normalize(&mut self, weights: &Matrix) -> Result<()> {
@@ -59,55 +38,77 @@ impl Dense for Gpu {
         Ok(())
     }
 
-    fn project_qkv(&mut self, layer: usize, parts: &[Matrix]) -> Result<()> {
-        self.layer = layer;
-        let stride = self.shape.attention[layer].qkv_width();
-        let mut output = self.buffers.qkv;
+    fn map(&mut self, map: Map, from: View, to: View) -> Result<()> {
+        self.run_map(map, from, to)
+    }
+
+    fn project(&mut self, parts: &[Linear], from: Buffer, to: Buffer) -> Result<()> {
+        let stride = parts.iter().map(|part| part.weights.rows).sum();
+        let mut output = self.start_of(to.rows(stride))?;
         for part in parts {
-            self.multiply(Product { stride, ..self.projection(part, self.normed(), output)? })?;
-            output = after(output, part.rows);
+            self.multiply(Product { stride, ..self.linear(Role::Projection, part, self.input(from), output)? })?;
+            output = after(output, part.weights.rows);
         }
         Ok(())
     }
 
-    fn attend(&mut self, layer: usize, norms: Option<&QkNorms>, narrow: bool) -> Result<()> {
-        self.attention(layer, norms, narrow)?;
-        if narrow {
-            self.narrow()?;
-        }
-        if self.batch.tokens() == 0 { self.queue.submit() } else { Ok(()) }
+    fn project_heads(&mut self, weights: &Matrix, heads: usize, from: Buffer, to: Buffer) -> Result<()> {
+        let tiles = Tiles::Heads(self.address(weights)?, heads);
+        let output = self.start_of(to.rows(weights.rows))?;
+        self.multiply(Product::new(Role::Projection, &weights.part(0, heads), tiles, self.input(from), output))
     }
 
-    fn add_projection(&mut self, weights: &Matrix) -> Result<()> {
-        let input = Input { address: self.buffers.attended, norm: 0, tokens: self.batch.tokens() };
-        let product = self.projection(weights, input, self.residual)?;
+    fn add_projection(&mut self, linear: &Linear, from: Buffer) -> Result<()> {
+        let output = self.start_of(Buffer::Residual.rows(linear.weights.rows))?;
+        let product = self.linear(Role::Projection, linear, self.input(from), output)?;
         self.multiply(Product { then: Then::Add, scale: self.shape.residual_scale, ..product })
+    }
+
+    fn convolve(&mut self, convolution: Convolution, from: View, to: Buffer) -> Result<()> {
+        self.convolution(convolution, from, to)
+    }
+
+    fn recur(&mut self, layer: usize, net: &DeltaNet) -> Result<()> {
+        self.delta_rule(layer, net)
+    }
+
+    fn select(&mut self, layer: usize) -> Result<()> {
+        self.selection(layer)
+    }
+
+    fn attend(&mut self, layer: usize, attention: &Attention, only_wanted: bool) -> Result<()> {
+        self.attention(layer, attention, only_wanted)
+    }
+
+    fn narrow(&mut self, kept: &[View]) -> Result<()> {
+        kept.iter().try_for_each(|&view| self.gather_wanted(view))?;
+        self.batch.narrow();
+        if self.batch.tokens() == 0 { self.queue.submit() } else { Ok(()) }
     }
 
     fn route(&mut self, router: &Router) -> Result<()> {
         self.start_routing(router)
     }
 
-    fn route_early(&mut self, norm: &Matrix, router: &Router) -> Result<Vec<Pick>> {
+    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>> {
         Ok(self.early_routes(norm, router)?.picks)
     }
 
     fn logits(&mut self, head: &Matrix, rows: Range<usize>, _: bool) -> Result<Logits<'_>> {
-        let address = after(self.residual, rows.start * self.shape.hidden);
-        let input = Input { address, tokens: rows.len(), ..self.normed() };
-        let product = self.projection(head, input, self.queue.inbox())?;
-        self.multiply(Product { role: Role::Head, scale: self.shape.logit_scale, ..product })?;
+        let normed = self.input(Buffer::Normed);
+        let input =
+            Input { address: after(normed.address, rows.start * self.shape.hidden), tokens: rows.len(), ..normed };
+        let linear = head.clone().into();
+        self.multiply(Product {
+            scale: self.shape.logit_scale,
+            ..self.linear(Role::Head, &linear, input, self.queue.inbox())?
+        })?;
         Ok(Logits { values: self.queue.receive(rows.len() * head.rows)?, is_pruned: false })
     }
 
-    fn read(&mut self, buffer: Buffer) -> Result<&[f32]> {
-        let hidden = self.shape.hidden;
-        let (address, width) = match buffer {
-            Buffer::Residual => (self.residual, hidden),
-            Buffer::Normed => (self.convert(self.normed(), hidden, Form::F32, 0)?, hidden),
-            Buffer::Qkv => (self.buffers.qkv, self.shape.attention[self.layer].qkv_width()),
-            Buffer::Attended => (self.buffers.attended, self.shape.attention[self.layer].query_width()),
-        };
+    fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]> {
+        buffer.rows(width).check(self.widths[buffer as usize])?;
+        let address = self.convert(self.input(buffer), width, Form::F32, 0)?;
         self.queue.download(address, self.batch.tokens() * width, &mut self.values)?;
         Ok(&self.values)
     }
@@ -146,10 +147,10 @@ impl Experts for Gpu {
         if self.fused_gate_up(experts, shared)? { Ok(()) } else { run_in_groups(self, experts, shared) }
     }
 
-    fn combine(&mut self, routed: bool, shared: bool) -> Result<()> {
+    fn combine(&mut self, combination: Combination) -> Result<()> {
         match self.awaiting_down.take() {
-            Some(table) => self.fused_down(&table, shared),
-            None => self.add_outputs(routed, shared),
+            Some(table) => self.fused_down(&table, combination),
+            None => self.add_outputs(combination),
         }
     }
 }
@@ -171,7 +172,7 @@ impl Backend for Gpu {
             match self.ran.prompts.get(setting).copied().unwrap_or_default() {
                 TensorUse { with: true, without: false } => {}
                 TensorUse { with: true, .. } => {
-                    fallbacks.push((setting, format!("tensor, and {other} for some matrices")))
+                    fallbacks.push((setting, format!("tensor, and {other} in some places")))
                 }
                 TensorUse { with: false, .. } => fallbacks.push((setting, other.to_string())),
             }
@@ -192,13 +193,29 @@ impl Backend for Gpu {
         Ok(self.queue.driver.bus())
     }
 
-    fn open_page(&mut self, page: usize, copy_of: Option<usize>) -> Result<()> {
-        while page >= self.pages.addresses.len() {
-            self.pages.add(&mut *self.queue.driver, SLAB_PAGES)?;
-        }
+    fn open_page(&mut self, kind: PageKind, page: usize, copy_of: Option<usize>) -> Result<()> {
+        let to = loop {
+            match self.pages.address(kind, page) {
+                Some(address) => break address,
+                None => self.pages.add(
+                    &mut *self.queue.driver,
+                    kind,
+                    if kind == PageKind::State { 1 } else { SLAB_PAGES },
+                )?,
+            }
+        };
         let Some(original) = copy_of else { return Ok(()) };
-        let from = self.pages.addresses.get(original).ok_or_else(|| Error("a KV page to copy is not open".into()))?;
-        self.queue.copy(*from, self.pages.addresses[page], self.pages.bytes)
+        self.queue.copy(self.pages.open(kind, original)?, to, self.pages.bytes[kind as usize])
+    }
+
+    fn read_page(&mut self, kind: PageKind, page: usize) -> Result<&[u8]> {
+        self.queue.download(self.pages.open(kind, page)?, self.pages.bytes[kind as usize] / 4, &mut self.values)?;
+        Ok(bytemuck::cast_slice(&self.values))
+    }
+
+    fn write_page(&mut self, kind: PageKind, page: usize, bytes: &[u8]) -> Result<()> {
+        kind.check_size(bytes, self.pages.bytes[kind as usize])?;
+        self.queue.upload(bytes, self.pages.open(kind, page)?)
     }
 
     fn rehearse(&mut self, on: bool) -> Result<bool> {

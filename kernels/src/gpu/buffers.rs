@@ -3,7 +3,7 @@
 use super::arguments::{Tile, after, words};
 use super::driver::Address;
 use super::step::Step;
-use crate::{AttentionShape, Capacity, Pick, Shape};
+use crate::{AttentionShape, Buffer, Capacity, Pick, Shape};
 
 /// Positions that one block of split attention takes.
 pub const RUN: usize = 128;
@@ -19,7 +19,7 @@ pub fn runs(positions: usize) -> usize {
 
 /// What one run of one token leaves for all heads.
 pub fn run_words(shape: &AttentionShape) -> usize {
-    shape.heads * (shape.head_size + 2)
+    shape.heads * (shape.value_size() + 2)
 }
 
 #[derive(Clone, Copy)]
@@ -39,17 +39,14 @@ pub struct Branches {
 
 pub struct Buffers {
     pub step: Address,
-    pub residual: Address,
-    /// The residual of a narrowed batch, if its rows did not lie together.
-    pub narrowed: Address,
-    /// The normalized residual, and any other input, in the form that a product reads.
+    /// By [`Buffer`].
+    rows: [Address; Buffer::ALL.len()],
+    /// A block's input, and any other input, in the form that a product reads. Narrowing also goes through the second.
     pub normed: Address,
     pub converted: Address,
-    pub qkv: Address,
-    /// What split attention has found in each run of positions.
+    /// What split attention has found in each run of positions, or an indexer's scores.
     pub parts: Address,
     pub part_words: usize,
-    pub attended: Address,
     pub router: RouterBuffers,
     /// For a router that is run early.
     pub early_router: RouterBuffers,
@@ -76,23 +73,21 @@ impl Buffers {
             logits: take(batch * mixture.experts),
             picks: take(words::<Pick>(branches) + 2 * batch * mixture.experts),
         };
-        let query_width = shape.widest(AttentionShape::query_width);
+        let widths = Buffer::ALL.map(|buffer| shape.width(buffer));
         // No form of a row of 64 or more values is larger than its floats.
-        let widest = [query_width, shape.shared_width, mixture.top_k * mixture.width.max(64), 64];
-        let one_token = runs(capacity.context) * shape.widest(run_words);
+        let most_heads = shape.attentions().map(|attention| attention.heads).max().unwrap_or(1);
+        let widest = [shape.shared_width, mixture.top_k * mixture.width.max(64), 64 * most_heads];
+        let one_token = runs(capacity.context) * shape.attentions().map(run_words).fold(RUN, usize::max);
         let part_words = (batch * one_token).min(PART_WORDS).max(one_token);
         Buffers {
             router: router(),
             early_router: router(),
             step: take(Step::usual_words(shape, capacity)),
-            residual: take(batch * hidden),
-            narrowed: take(batch * hidden),
+            rows: widths.map(|width| take(batch * width)),
             normed: take(batch * hidden.max(64)),
-            converted: take(batch * widest.into_iter().fold(0, usize::max)),
-            qkv: take(batch * shape.widest(AttentionShape::qkv_width)),
+            converted: take(batch * widest.into_iter().chain(widths).fold(0, usize::max)),
             parts: take(part_words),
             part_words,
-            attended: take(batch * query_width),
             // A decode step puts the shared expert after the routed ones.
             routed: Branches { hidden: take((branches + 1) * mixture.width), output: take(branches * hidden) },
             shared: Branches { hidden: take(batch * shape.shared_width), output: take(batch * hidden) },
@@ -100,6 +95,14 @@ impl Buffers {
             tables: take(shape.layers * table_words(shape)),
             bytes: end - base,
         }
+    }
+}
+
+impl std::ops::Index<Buffer> for Buffers {
+    type Output = Address;
+
+    fn index(&self, buffer: Buffer) -> &Address {
+        &self.rows[buffer as usize]
     }
 }
 

@@ -7,6 +7,9 @@ use crate::{Bus, Device, Matrix, Memory, Result};
 /// Of device memory, as a kernel sees it. 0 is the null pointer.
 pub type Address = u64;
 
+/// Room for the largest.
+pub type Arguments = [u64; 18];
+
 /// What a GPU has room for, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
@@ -33,8 +36,8 @@ pub struct Launch {
     pub kernel: usize,
     pub grid: [u32; 3],
     pub threads: u32,
-    /// The kernel's `Arguments`, whose fields all have 8 bytes.
-    pub arguments: [u64; 16],
+    /// The kernel's `Arguments`.
+    pub arguments: Arguments,
 }
 
 /// One queue on one GPU. Its memory lives until it is dropped, which first waits for the queue.

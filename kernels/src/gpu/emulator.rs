@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use libloading::Library;
 
 use crate::gpu::cuda::compiler;
-use crate::gpu::driver::{Address, Driver, Launch, Room, Traits};
+use crate::gpu::driver::{Address, Arguments, Driver, Launch, Room, Traits};
 use crate::parallel::in_parallel;
 use crate::{Device, Error, Matrix, Memory, Result};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/stand_in");
 
-type Dispatch = unsafe extern "C" fn(*const [u64; 16], *const [u32; 3]);
+type Dispatch = unsafe extern "C" fn(*const Arguments, *const [u32; 3]);
 
 /// By their sources. Kernels keep their state in statics, so this lock is also held while one runs.
 static LIBRARIES: Mutex<BTreeMap<String, Library>> = Mutex::new(BTreeMap::new());

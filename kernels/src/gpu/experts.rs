@@ -3,26 +3,36 @@
 use super::arguments::{CombineArguments, ProductArguments, Tile, after, words};
 use super::buffers::{Branches, table_words};
 use super::kernel::{Kernel, Program};
-use super::products::{Pair, Product, Role, Then, TileKind, Tiles, format_macros, input_macros};
-use super::state::{Fetched, Gpu, Input, Table};
+use super::products::{Pair, Product, Role, Then, TileKind, Tiles, input_macros};
+use super::state::{Fetched, Gpu, Input, InputKind, Table};
 use super::tiling::Tiling;
 use crate::grouping::{Job, Part};
-use crate::{Ffn, Format, Matrix, Result};
+use crate::{Buffer, Combination, Ffn, Format, Result};
 
-/// Which matrices of an FFN one product takes, and what becomes of it.
-type Stage = (fn(&Ffn) -> [&Matrix; 2], Then);
+/// Which of [`Ffn::matrices`] one product takes, and what becomes of it.
+type Stage = ([usize; 2], Then);
 
-const GATE_AND_UP: &[Stage] = &[(|ffn| [&ffn.gate, &ffn.up], Then::Gate)];
-const GATE_THEN_UP: &[Stage] = &[(|ffn| [&ffn.gate; 2], Then::Store), (|ffn| [&ffn.up; 2], Then::Up)];
-const DOWN: &[Stage] = &[(|ffn| [&ffn.down; 2], Then::Store)];
+const GATE_AND_UP: &[Stage] = &[([0, 1], Then::Gate)];
+const GATE_THEN_UP: &[Stage] = &[([0, 0], Then::Store), ([1, 1], Then::Up)];
+const DOWN: &[Stage] = &[([2, 2], Then::Store)];
 
-fn kind(ffn: &Ffn) -> [(Format, usize); 3] {
-    ffn.matrices().map(|matrix| (matrix.format, matrix.rows))
+fn kind(ffn: &Ffn) -> ([(Format, usize); 3], bool) {
+    (ffn.matrices().map(|matrix| (matrix.format, matrix.rows)), ffn.biases.is_some())
 }
 
 impl Gpu {
-    fn pair(&self, [first, second]: [&Matrix; 2]) -> Result<Pair> {
-        Ok(Pair { weights: self.address(first)?, up: self.address(second)? })
+    fn pair(&self, ffn: &Ffn, [first, second]: [usize; 2]) -> Result<Pair> {
+        Ok(Pair {
+            weights: self.address(ffn.matrices()[first])?,
+            up: self.address(ffn.matrices()[second])?,
+            bias: self.address_of(ffn.biases()[first])?,
+            up_bias: self.address_of(ffn.biases()[second])?,
+        })
+    }
+
+    /// 0 unless `combination` has such gates.
+    fn shared_gates(&self, combination: Combination) -> u64 {
+        if combination.is_shared_gated { self.buffers[Buffer::Packed] } else { 0 }
     }
 
     /// One half of each job, with one dispatch for routed experts that are alike.
@@ -34,34 +44,39 @@ impl Gpu {
                 self.fetch_routes(Fetched::Picks)?;
             }
             let Branches { hidden, output } = if expert.is_some() { self.buffers.routed } else { self.buffers.shared };
+            let normed = self.input(Buffer::Normed);
             let (stages, input, output) = match half {
-                Part::Down => (DOWN, Input { address: hidden, norm: 0, tokens: self.batch.tokens() }, output),
-                _ if ffn.gate.format == ffn.up.format => (GATE_AND_UP, self.normed(), hidden),
-                _ => (GATE_THEN_UP, self.normed(), hidden),
+                Part::Down => (DOWN, Input { address: hidden, norm: 0, kind: InputKind::Branches, ..normed }, output),
+                _ if ffn.gate.format == ffn.up.format => (GATE_AND_UP, normed, hidden),
+                _ => (GATE_THEN_UP, normed, hidden),
             };
             let branches = |job: &Job| job.expert.map(|expert| self.routing.routes.routed_to(expert).1.to_vec());
             let branches: Vec<_> = jobs.iter().filter_map(branches).collect();
             for &(matrices, then) in stages {
-                let pairs = jobs.iter().map(|job| self.pair(matrices(job.ffn))).collect::<Result<Vec<_>>>()?;
+                let pairs = jobs.iter().map(|job| self.pair(job.ffn, matrices)).collect::<Result<Vec<_>>>()?;
                 let list: Vec<_> = pairs.iter().copied().zip(branches.iter().map(Vec::as_slice)).collect();
                 let tiles = if expert.is_some() { Tiles::Listed(&list) } else { Tiles::Direct(pairs[0]) };
-                self.multiply(Product { then, ..Product::new(Role::Ffn, matrices(ffn)[0], tiles, input, output) })?;
+                let product = Product::new(Role::Ffn, ffn.matrices()[matrices[0]], tiles, input, output);
+                self.multiply(Product { then, is_biased: ffn.biases.is_some(), ..product })?;
             }
         }
         Ok(())
     }
 
-    /// Adds the outputs of listed FFNs to the residual.
-    pub(super) fn add_outputs(&mut self, routed: bool, shared: bool) -> Result<()> {
-        let branches = if routed { self.shape.mixture.top_k } else { 0 };
+    /// Sums the outputs of listed FFNs.
+    pub(super) fn add_outputs(&mut self, combination: Combination) -> Result<()> {
+        let branches = if combination.routed { self.shape.mixture.top_k } else { 0 };
         let arguments = CombineArguments {
             routed: self.buffers.routed.output,
-            shared_output: if shared { self.buffers.shared.output } else { 0 },
+            expert_scales: self.address_of(combination.expert_scales)?,
+            shared_output: if combination.shared { self.buffers.shared.output } else { 0 },
+            shared_gates: self.shared_gates(combination),
             picks: self.buffers.router.picks,
-            residual: self.residual,
+            output: self.start_of(combination.to.rows(self.shape.hidden))?,
         };
+        let macros = [("BRANCHES", branches), ("ADDS", usize::from(combination.to == Buffer::Residual))];
         let grid = [self.batch.tokens(), self.shape.hidden.div_ceil(4 * 128), 1];
-        self.queue.launch(Kernel::new(Program::Combine, 128).with(&[("BRANCHES", branches)]), grid, arguments)
+        self.queue.launch(Kernel::new(Program::Combine, 128).with(&macros), grid, arguments)
     }
 
     /// The table of a layer's experts, which is made on first use. `None` if the fused kernels cannot run them.
@@ -84,8 +99,10 @@ impl Gpu {
         let address = after(self.buffers.tables, self.tables.len() * table_words(&self.shape));
         if fits {
             let all = experts.iter().chain([shared.filter(|_| has_shared).unwrap_or(like)]);
-            let halves = GATE_AND_UP.iter().chain(DOWN).flat_map(|(matrices, _)| all.clone().map(matrices));
-            let tiles = halves.map(|matrices| Ok(self.pair(matrices)?.tile(0, 1))).collect::<Result<Vec<_>>>()?;
+            let halves =
+                GATE_AND_UP.iter().chain(DOWN).flat_map(|&(matrices, _)| all.clone().map(move |ffn| (ffn, matrices)));
+            let tiles =
+                halves.map(|(ffn, matrices)| Ok(self.pair(ffn, matrices)?.tile(0, 1))).collect::<Result<Vec<_>>>()?;
             // Kernels read the table before they await their inputs, so it is sent at once, even in a rehearsal.
             self.queue.upload_now(&tiles, address)?;
         }
@@ -101,8 +118,9 @@ impl Gpu {
         let Some(table) = self.table(experts, shared)? else { return Ok(false) };
         let count = self.shape.mixture.top_k + usize::from(table.has_shared);
         let tiles = Tiles::Picked { table: table.address, count };
-        let product = Product::new(Role::Ffn, &table.like.gate, tiles, self.normed(), self.buffers.routed.hidden);
-        self.multiply(Product { then: Then::Gate, ..product })?;
+        let product =
+            Product::new(Role::Ffn, &table.like.gate, tiles, self.input(Buffer::Normed), self.buffers.routed.hidden);
+        self.multiply(Product { then: Then::Gate, is_biased: table.like.biases.is_some(), ..product })?;
         if let Some(ffn) = shared.filter(|_| !table.has_shared) {
             let job = [Job { expert: None, ffn, part: Part::Whole, tokens: 1 }];
             [Part::GateUp, Part::Down].into_iter().try_for_each(|half| self.run_half(&job, half))?;
@@ -112,7 +130,7 @@ impl Gpu {
     }
 
     /// The down matrices, their mixture and the residual, in one kernel.
-    pub(super) fn fused_down(&mut self, table: &Table, shared: bool) -> Result<()> {
+    pub(super) fn fused_down(&mut self, table: &Table, combination: Combination) -> Result<()> {
         let mixture = self.shape.mixture;
         let hidden = self.shape.hidden;
         let down = &table.like.down;
@@ -120,19 +138,26 @@ impl Gpu {
         let form = self.form(down.format);
         let length = branches * mixture.width;
         let tiling = Tiling::down(branches, hidden, self.traits.units, self.ring(down, form, length));
-        let kernel = (tiling.kernel(Program::Down, branches).with(&format_macros(down)))
+        let kernel = (tiling.kernel(Program::Down, branches).reading(down))
+            .with(&[("BIASED", table.like.biases.is_some().into()), ("HEADS", 1)])
             .with(&input_macros(form, length, true, false))
             .with(&[("TILES", TileKind::Picked as usize), ("THEN", Then::Store as usize)])
-            .with(&[("BRANCHES_PER_INPUT", 1), ("BRANCHES", branches)]);
+            .with(&[
+                ("BRANCHES_PER_INPUT", 1),
+                ("BRANCHES", branches),
+                ("ADDS", usize::from(combination.to == Buffer::Residual)),
+            ]);
         let arguments = ProductArguments {
             input: self.buffers.routed.hidden,
-            output: self.residual,
+            output: self.start_of(combination.to.rows(hidden))?,
             rows: hidden as u64,
             tokens: 1,
             tiles: after(table.address, words::<Tile>(mixture.experts + 1)),
             logits: self.buffers.router.logits,
-            bias: self.routing.bias,
-            shared_output: if shared && !table.has_shared { self.buffers.shared.output } else { 0 },
+            selection_bias: self.routing.bias,
+            shared_gate: self.shared_gates(combination),
+            expert_scales: self.address_of(combination.expert_scales)?,
+            shared_output: if combination.shared && !table.has_shared { self.buffers.shared.output } else { 0 },
             ..ProductArguments::default()
         };
         self.queue.launch(kernel, [1, tiling.blocks(hidden), 1], arguments)

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::{Device, Gating, KvType, PAGE, Shape};
+use crate::{Device, Format, Gating, KvType, Matrix, PAGE, Shape};
 
 macro_rules! programs {
     ($($name:ident = $($file:literal)+;)*) => {
@@ -31,6 +31,11 @@ programs! {
     Down = "formats.h" "inputs.h" "product.h" "dot.h" "stream.h" "routing.h" "down.cu";
     Route = "routing.h" "route.cu";
     Combine = "combine.cu";
+    Map = "map.cu";
+    Convolve = "states.h" "convolve.cu";
+    Recur = "states.h" "recur.cu";
+    StoreBlockKey = "heads.h" "store_block_key.cu";
+    Select = "heads.h" "select.cu";
     Store = "heads.h" "store.cu";
     AttendReference = "heads.h" "attend_reference.cu";
     AttendSplit = "heads.h" "attend_split.cu";
@@ -45,11 +50,13 @@ pub struct Kernel {
     /// Blocks that should fit on one multiprocessor at once.
     pub resident: usize,
     pub macros: Vec<(&'static str, usize)>,
+    /// That of the weights, if it reads any.
+    pub format: Option<Format>,
 }
 
 impl Kernel {
     pub fn new(program: Program, threads: usize) -> Kernel {
-        Kernel { program, threads, resident: 1, macros: Vec::with_capacity(16) }
+        Kernel { program, threads, resident: 1, macros: Vec::with_capacity(24), format: None }
     }
 
     pub fn resident(self, resident: usize) -> Kernel {
@@ -61,11 +68,26 @@ impl Kernel {
         self
     }
 
+    /// For weights with the format and the columns of `like`.
+    pub fn reading(self, like: &Matrix) -> Kernel {
+        Kernel { format: Some(like.format), ..self.with(&[("COLUMNS", like.columns)]) }
+    }
+
     /// The whole program, given the [`preamble`].
     pub fn text(&self, preamble: &str) -> String {
         let mut text = preamble.to_string();
         define(&mut text, &[("THREADS", self.threads), ("RESIDENT_BLOCKS", self.resident)]);
         define(&mut text, &self.macros);
+        if let Some(format) = self.format {
+            let book = format.book();
+            let sizes = [("BLOCK_LEN", format.block_len()), ("BLOCK_BYTES", format.block_bytes())];
+            define(&mut text, &[("FORMAT", format.id() as usize), ("HAS_BOOK", usize::from(!book.is_empty()))]);
+            define(&mut text, &sizes);
+            if !book.is_empty() {
+                let entries = Vec::from_iter(book.iter().map(|entry| format!("{entry}u")));
+                text += &format!("TABLE u32 BOOK[] = {{{}}};\n", entries.join(","));
+            }
+        }
         text + self.program.text()
     }
 }
@@ -89,6 +111,9 @@ pub fn preamble(device: Device, shape: &Shape, kv_type: KvType) -> String {
         ("TOP_K", mixture.top_k.max(1)),
         ("SIGMOID", usize::from(mixture.gating == Gating::Sigmoid)),
         ("NORMALIZE", usize::from(mixture.normalize)),
+        ("GROUPS", mixture.groups.map_or(1, |groups| groups.count)),
+        ("USED_GROUPS", mixture.groups.map_or(1, |groups| groups.used)),
+        ("NONLINEARITY", shape.nonlinearity as usize),
     ];
     let floats =
         [("EPSILON", shape.norm_epsilon), ("RESIDUAL_SCALE", shape.residual_scale), ("MIXTURE_SCALE", mixture.scale)];

@@ -10,11 +10,13 @@ mod driver;
 pub mod emulator;
 mod experts;
 mod kernel;
+mod maps;
 #[cfg(target_os = "macos")]
 mod metal;
 mod pages;
 mod products;
 mod queue;
+mod recurrent;
 mod routing;
 mod state;
 mod step;

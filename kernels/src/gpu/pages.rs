@@ -1,41 +1,54 @@
-//! A GPU's KV memory. heads.h has the layout of a page.
+//! A GPU's pages. heads.h has the layout of a KV page.
 
 use super::driver::{Address, Driver};
-use crate::{AttentionShape, KvType, PAGE, Result, Shape};
+use crate::{AttentionShape, Error, IndexerShape, KvType, MixerShape, PAGE, PageKind, Result, Shape};
 
-/// Beyond the first, memory is taken for this many pages at a time. It is kept until the back end ends.
+/// Beyond the first, memory is taken for this many KV pages at a time. It is kept until the back end ends.
 pub const SLAB_PAGES: usize = 16;
 
-fn layer_bytes(shape: &AttentionShape, kv_type: KvType) -> usize {
+/// Of a layer's keys and values in one page. An indexer's keys follow them.
+pub fn head_bytes(shape: &AttentionShape, kv_type: KvType) -> usize {
     let row = shape.head_size * kv_type.element_bytes() + 2 * kv_type.scales(shape.head_size);
-    shape.kv_heads * 2 * PAGE * row
+    (shape.kv_heads * PAGE * row) << usize::from(shape.latent.is_none())
 }
 
-pub fn page_bytes(shape: &Shape, kv_type: KvType) -> usize {
-    shape.attention.iter().map(|attention| layer_bytes(attention, kv_type)).sum()
+/// By [`PageKind`].
+pub fn page_bytes(shape: &Shape, kv_type: KvType) -> [usize; 3] {
+    Pages::new(shape, kv_type).bytes
 }
 
 pub struct Pages {
-    pub bytes: usize,
     pub layer_offsets: Vec<u64>,
-    /// By page number.
-    pub addresses: Vec<Address>,
+    /// By [`PageKind`]: the size of a page, and where each is by its number.
+    pub bytes: [usize; 3],
+    addresses: [Vec<Address>; 3],
 }
 
 impl Pages {
     pub fn new(shape: &Shape, kv_type: KvType) -> Pages {
-        let mut layer_offsets = Vec::new();
-        let mut bytes = 0;
-        for attention in &shape.attention {
-            layer_offsets.push(bytes as u64);
-            bytes += layer_bytes(attention, kv_type);
-        }
-        Pages { bytes, layer_offsets, addresses: Vec::new() }
+        let mut bytes = [0, 0, shape.state_len() * size_of::<f32>()];
+        let offset = |mixer: &MixerShape| {
+            let Some(shape) = mixer.attention() else { return 0 };
+            let end = &mut bytes[shape.page_kind() as usize];
+            let next = *end + head_bytes(shape, kv_type) + shape.indexer.as_ref().map_or(0, IndexerShape::page_bytes);
+            std::mem::replace(end, next) as u64
+        };
+        Pages { layer_offsets: shape.mixers.iter().map(offset).collect(), bytes, addresses: Default::default() }
     }
 
-    pub fn add(&mut self, driver: &mut dyn Driver, count: usize) -> Result<()> {
-        let first = driver.allocate(count * self.bytes)?;
-        self.addresses.extend((first..).step_by(self.bytes).take(count));
+    pub fn address(&self, kind: PageKind, page: usize) -> Option<Address> {
+        self.addresses[kind as usize].get(page).copied()
+    }
+
+    /// The address of a page that must be open.
+    pub fn open(&self, kind: PageKind, page: usize) -> Result<Address> {
+        self.address(kind, page).ok_or_else(|| Error("a page is not open".into()))
+    }
+
+    pub fn add(&mut self, driver: &mut dyn Driver, kind: PageKind, count: usize) -> Result<()> {
+        let bytes = self.bytes[kind as usize].max(16);
+        let first = driver.allocate(count * bytes)?;
+        self.addresses[kind as usize].extend((first..).step_by(bytes).take(count));
         Ok(())
     }
 }

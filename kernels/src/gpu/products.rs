@@ -3,9 +3,9 @@
 use super::arguments::{PrepareArguments, ProductArguments, Tile, after, words};
 use super::driver::Address;
 use super::kernel::{Kernel, Program};
-use super::state::{Form, Gpu, Input};
+use super::state::{Form, Gpu, Input, InputKind};
 use super::tiling::{Ring, Tiling};
-use crate::{Activations, Format, Matrix, Result};
+use crate::{Activations, Format, Linear, Matrix, Result};
 
 /// The values are those of the `TILES_` macros in product.h.
 #[derive(Clone, Copy)]
@@ -13,6 +13,7 @@ pub enum TileKind {
     Direct,
     Listed,
     Picked,
+    Heads,
 }
 
 /// The values are those of the `THEN_` macros in product.h.
@@ -34,16 +35,19 @@ pub enum Role {
     Head,
 }
 
-/// A matrix, and the up matrix that goes with it if it is a gate.
-#[derive(Clone, Copy)]
+/// A matrix, the up matrix that goes with it if it is a gate, and their biases.
+#[derive(Clone, Copy, Default)]
 pub struct Pair {
     pub weights: Address,
     pub up: Address,
+    pub bias: Address,
+    pub up_bias: Address,
 }
 
 impl Pair {
     pub fn tile(self, first: usize, count: usize) -> Tile {
-        Tile { weights: self.weights, up: self.up, first: first as u32, count: count as u32 }
+        let Pair { weights, up, bias, up_bias } = self;
+        Tile { weights, up, bias, up_bias, first: first as u32, count: count as u32 }
     }
 }
 
@@ -51,8 +55,10 @@ impl Pair {
 pub enum Tiles<'a> {
     /// Every token, with one matrix.
     Direct(Pair),
-    /// Experts and their branches. A normalized input has a row for each token, any other one for each branch.
+    /// Experts and their branches.
     Listed(&'a [(Pair, &'a [u32])]),
+    /// So many matrices, one after another. Each token has a row of input and of output for each.
+    Heads(Address, usize),
     /// One token's experts, which the kernel itself picks from a table: `count` of them, with the shared one.
     Picked { table: Address, count: usize },
 }
@@ -68,20 +74,13 @@ pub struct Product<'a> {
     pub stride: usize,
     pub then: Then,
     pub scale: f32,
+    pub is_biased: bool,
 }
 
 impl<'a> Product<'a> {
     pub fn new(role: Role, like: &'a Matrix, tiles: Tiles<'a>, input: Input, output: Address) -> Product<'a> {
-        Product { role, like, tiles, input, output, stride: like.rows, then: Then::Store, scale: 1.0 }
+        Product { role, like, tiles, input, output, stride: like.rows, then: Then::Store, scale: 1.0, is_biased: false }
     }
-}
-
-pub fn format_macros(like: &Matrix) -> [(&'static str, usize); 4] {
-    let format = like.format;
-    let id = format.id() as usize;
-    let len = format.block_len();
-    let bytes = format.block_bytes();
-    [("FORMAT", id), ("BLOCK_LEN", len), ("BLOCK_BYTES", bytes), ("COLUMNS", like.columns)]
 }
 
 pub fn input_macros(form: Form, length: usize, staged: bool, normed: bool) -> [(&'static str, usize); 4] {
@@ -94,6 +93,19 @@ fn staged_bytes(form: Form, length: usize) -> usize {
 }
 
 impl Gpu {
+    pub(super) fn linear<'a>(
+        &self,
+        role: Role,
+        linear: &'a Linear,
+        input: Input,
+        output: Address,
+    ) -> Result<Product<'a>> {
+        let weights = self.address(&linear.weights)?;
+        let pair = Pair { weights, bias: self.address_of(linear.bias.as_ref())?, ..Pair::default() };
+        let product = Product::new(role, &linear.weights, Tiles::Direct(pair), input, output);
+        Ok(Product { is_biased: linear.bias.is_some(), ..product })
+    }
+
     /// What `format` is multiplied with, apart from tensor cores.
     pub(super) fn form(&self, format: Format) -> Form {
         if self.chosen.choice.activations.with(format) == Activations::Q8 { Form::Q8 } else { Form::F32 }
@@ -120,7 +132,10 @@ impl Gpu {
         } else {
             ("projection", self.chosen.projection)
         };
-        let suits = like.format.is_quantized() && like.columns.is_multiple_of(64) && like.rows.is_multiple_of(2);
+        // Tensor cores store their results in pairs.
+        let is_even =
+            like.rows.is_multiple_of(2) && product.stride.is_multiple_of(2) && product.output.is_multiple_of(8);
+        let suits = like.format.is_quantized() && like.columns.is_multiple_of(64) && is_even;
         let batched = chosen == Program::ProductTensor && self.batch.is_prefill && product.role != Role::Head;
         if !is_router {
             self.ran.formats.note(like.format);
@@ -151,7 +166,7 @@ impl Gpu {
             (_, Tiles::Direct(_)) => single(self.traits.units),
             // Not the list's own length, which would need a kernel for each.
             (_, Tiles::Listed(_)) => single(self.traits.units / 2),
-            (_, Tiles::Picked { count, .. }) => single(self.traits.units / count),
+            (_, Tiles::Picked { count, .. } | Tiles::Heads(_, count)) => single(self.traits.units / count),
         };
         let mut arguments = ProductArguments {
             norm: input.norm,
@@ -166,7 +181,13 @@ impl Gpu {
             Tiles::Direct(pair) => {
                 arguments.weights = pair.weights;
                 arguments.up = pair.up;
+                arguments.bias = pair.bias;
+                arguments.up_bias = pair.up_bias;
                 (TileKind::Direct, input.tokens.div_ceil(tiling.tokens))
+            }
+            Tiles::Heads(weights, heads) => {
+                arguments.weights = weights;
+                (TileKind::Heads, heads * input.tokens.div_ceil(tiling.tokens))
             }
             Tiles::Listed(experts) => {
                 let count = self.send_list(experts, tiling.tokens)?;
@@ -177,21 +198,24 @@ impl Gpu {
             Tiles::Picked { table, count } => {
                 arguments.tiles = table;
                 arguments.logits = self.buffers.router.logits;
-                arguments.bias = self.routing.bias;
+                arguments.selection_bias = self.routing.bias;
                 (TileKind::Picked, count)
             }
         };
         let staged = program == Program::ProductVector && input.tokens == 1 && self.can_stage(form, like.columns);
+        let heads = if let Tiles::Heads(_, heads) = tiles { heads } else { 1 };
         arguments.input = match tiles {
             _ if staged => input.address,
-            Tiles::Listed(experts) if input.norm == 0 => {
+            Tiles::Listed(experts) if input.kind == InputKind::Branches => {
                 let branches = experts.iter().map(|(_, branches)| branches.len()).sum();
                 self.convert(Input { tokens: branches, ..input }, like.columns, form, arguments.order)?
             }
-            _ => self.convert(input, like.columns, form, 0)?,
+            _ => self.convert(Input { tokens: input.tokens * heads, ..input }, like.columns, form, 0)?,
         };
-        let sharing = if matches!(kind, TileKind::Listed) && input.norm != 0 { self.shape.mixture.top_k } else { 1 };
-        let kernel = (tiling.kernel(program, 1).with(&format_macros(like)))
+        let is_shared = matches!(kind, TileKind::Listed) && input.kind != InputKind::Branches;
+        let sharing = if is_shared { self.shape.mixture.top_k } else { 1 };
+        let kernel = (tiling.kernel(program, 1).reading(like))
+            .with(&[("BIASED", product.is_biased.into()), ("HEADS", heads)])
             .with(&input_macros(form, like.columns, staged, staged && input.norm != 0))
             .with(&[("TILES", kind as usize), ("THEN", then as usize), ("BRANCHES_PER_INPUT", sharing)]);
         self.queue.launch(kernel, [count, tiling.blocks(rows), 1], arguments)
@@ -217,8 +241,9 @@ impl Gpu {
         if form == Form::F32 && !normed {
             return Ok(input.address);
         }
-        let out = if normed { self.buffers.normed } else { self.buffers.converted };
-        if !normed || self.converted.replace((input, form)) != Some((input, form)) {
+        let is_kept = input.kind == InputKind::Normed;
+        let out = if is_kept { self.buffers.normed } else { self.buffers.converted };
+        if !is_kept || self.converted.replace((input, form)) != Some((input, form)) {
             let kernel = Kernel::new(Program::Prepare, if length > 8192 { 512 } else { 256 });
             let kernel =
                 kernel.with(&input_macros(form, length, false, normed)).with(&[("LISTED", (order != 0).into())]);

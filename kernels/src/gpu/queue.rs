@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytemuck::Pod;
 
 use super::arguments::CopyArguments;
-use super::driver::{Address, Driver, Launch};
+use super::driver::{Address, Arguments, Driver, Launch};
 use super::kernel::{Kernel, Program};
 use crate::{DeviceTime, Memory, Result};
 
@@ -72,7 +72,7 @@ impl Queue {
         if self.rehearsing || grid.contains(&0) {
             return Ok(());
         }
-        let mut arguments = [0u64; 16];
+        let mut arguments = Arguments::default();
         bytemuck::bytes_of_mut(&mut arguments)[..size_of_val(&values)].copy_from_slice(bytemuck::bytes_of(&values));
         self.launches.push(Launch { kernel, grid: grid.map(|blocks| blocks as u32), threads, arguments });
         if EARLY_RUNS.contains(&(self.submitted + self.launches.len())) { self.submit() } else { Ok(()) }

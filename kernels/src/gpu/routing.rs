@@ -4,17 +4,19 @@ use super::arguments::{RouteArguments, after, words};
 use super::buffers::RouterBuffers;
 use super::driver::Address;
 use super::kernel::{Kernel, Program};
-use super::products::{Pair, Product, Role, Tiles};
+use super::products::{Product, Role};
 use super::state::{Fetched, Gpu, Input, Routing};
 use crate::routing::Routes;
-use crate::{Isa, Matrix, Pick, Result, Router};
+use crate::{Buffer, Isa, Matrix, Pick, Result, Router};
 
 impl Gpu {
     /// Starts on the router's logits, and returns the address of its bias.
     fn score(&mut self, router: &Router, input: Input, buffers: RouterBuffers) -> Result<Address> {
-        let tiles = Tiles::Direct(Pair { weights: self.address(&router.weights)?, up: 0 });
-        self.multiply(Product::new(Role::Router, &router.weights, tiles, input, buffers.logits))?;
-        router.bias.as_ref().map_or(Ok(0), |bias| self.address(bias))
+        self.multiply(Product {
+            scale: router.scale,
+            ..self.linear(Role::Router, &router.linear, input, buffers.logits)?
+        })?;
+        self.address_of(router.bias.as_ref())
     }
 
     /// Waits for the routes that follow from the logits in `buffers`.
@@ -50,7 +52,7 @@ impl Gpu {
     }
 
     pub(super) fn start_routing(&mut self, router: &Router) -> Result<()> {
-        self.routing.bias = self.score(router, self.normed(), self.buffers.router)?;
+        self.routing.bias = self.score(router, self.input(Buffer::Normed), self.buffers.router)?;
         self.routing.router = Some(router.clone());
         self.routing.fetched = Fetched::Nothing;
         self.routing.is_overruled = self.chosen.select.is_some();
@@ -78,8 +80,11 @@ impl Gpu {
         self.queue.upload(&self.routing.routes.picks, self.buffers.router.picks)
     }
 
-    pub(super) fn early_routes(&mut self, norm: &Matrix, router: &Router) -> Result<Routes> {
-        let input = Input { norm: self.address(norm)?, ..self.normed() };
+    pub(super) fn early_routes(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Routes> {
+        let input = match norm {
+            Some(norm) => self.normalized_by(self.address(norm)?),
+            None => self.input(Buffer::Normed),
+        };
         let bias = self.score(router, input, self.buffers.early_router)?;
         let mut routing = Routing { router: Some(router.clone()), bias, ..Routing::default() };
         self.choose(&mut routing, self.buffers.early_router, Fetched::Picks)?;

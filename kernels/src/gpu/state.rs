@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::arguments::after;
 use super::buffers::Buffers;
 use super::driver::{Address, Driver, Traits};
 use super::kernel::preamble;
@@ -12,7 +13,7 @@ use super::variants::Chosen;
 use super::weights::Weights;
 use crate::choice::FormatsSeen;
 use crate::routing::Routes;
-use crate::{Batch, Capacity, Choice, Ffn, Matrix, Result, Rope, Router, Shape};
+use crate::{Batch, Buffer, Capacity, Choice, Ffn, Matrix, PageKind, Result, Rope, Router, Shape, View};
 
 /// The values are those of the `FORM_` macros in inputs.h.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,16 @@ pub struct Input {
     pub address: Address,
     pub norm: Address,
     pub tokens: usize,
+    pub kind: InputKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputKind {
+    /// A block's input, which several products read.
+    Normed,
+    Tokens,
+    /// A row for each pick.
+    Branches,
 }
 
 /// What has run so far.
@@ -93,16 +104,13 @@ pub struct Gpu {
     pub weights: Weights,
     pub buffers: Buffers,
     pub pages: Pages,
-    /// Each of the model's RoPEs, and each layer's index among them.
     pub ropes: Vec<Rope>,
-    pub rope_indices: Vec<usize>,
+    /// By [`Buffer`].
+    pub widths: [usize; Buffer::ALL.len()],
     pub batch: Batch,
     pub step: Step,
-    /// That of `Qkv` and `Attended`.
-    pub layer: usize,
-    /// The batch's first row.
-    pub residual: Address,
     /// The weights of the last norm. It is applied by whatever reads its result, so decoding needs no kernel for it.
+    /// 0 if `Normed` has been written.
     pub norm: Address,
     /// What `buffers.normed` holds.
     pub converted: Option<(Input, Form)>,
@@ -122,7 +130,7 @@ impl Gpu {
         let traits = driver.traits();
         let chosen = Chosen::new(traits, shape, choice)?;
         let mut pages = Pages::new(shape, choice.kv_type);
-        pages.add(&mut *driver, capacity.pages)?;
+        pages.add(&mut *driver, PageKind::Full, capacity.pages)?;
         let buffers = Buffers::new(shape, capacity, driver.allocate(Buffers::new(shape, capacity, 0).bytes as usize)?);
         let logit_bytes = 4 * Capacity::LOGIT_ROWS * shape.vocabulary;
         Ok(Gpu {
@@ -134,11 +142,9 @@ impl Gpu {
             weights: Weights::default(),
             pages,
             ropes: shape.ropes().into_iter().cloned().collect(),
-            rope_indices: shape.rope_indices(),
+            widths: Buffer::ALL.map(|buffer| shape.width(buffer)),
             batch: Batch::default(),
             step: Step::new(buffers.step, Step::usual_words(shape, capacity)),
-            layer: 0,
-            residual: buffers.residual,
             buffers,
             norm: 0,
             converted: None,
@@ -156,8 +162,33 @@ impl Gpu {
         self.weights.address(matrix).or_else(|cause| if self.queue.rehearsing { Ok(16) } else { Err(cause) })
     }
 
-    pub fn normed(&self) -> Input {
-        Input { address: self.residual, norm: self.norm, tokens: self.batch.tokens() }
+    /// 0 for none.
+    pub fn address_of(&self, matrix: Option<&Matrix>) -> Result<Address> {
+        matrix.map_or(Ok(0), |matrix| self.address(matrix))
+    }
+
+    /// Where a view starts, if it fits its buffer.
+    pub fn start_of(&self, view: View) -> Result<Address> {
+        view.check(self.widths[view.buffer as usize])?;
+        Ok(after(self.buffers[view.buffer], view.column))
+    }
+
+    pub fn input(&self, buffer: Buffer) -> Input {
+        let plain =
+            Input { address: self.buffers[buffer], norm: 0, tokens: self.batch.tokens(), kind: InputKind::Tokens };
+        match buffer {
+            Buffer::Normed if self.norm != 0 => self.normalized_by(self.norm),
+            Buffer::Normed => Input { kind: InputKind::Normed, ..plain },
+            _ => plain,
+        }
+    }
+
+    pub fn normalized_by(&self, norm: Address) -> Input {
+        Input { norm, kind: InputKind::Normed, ..self.input(Buffer::Residual) }
+    }
+
+    pub fn cos_sin(&self, rope: &Rope) -> Address {
+        self.step.cos_sin[self.ropes.iter().position(|own| own == rope).expect("one of the model's")]
     }
 
     /// Whether the batch is one token of one sequence, which has kernels of its own and is replayed.

@@ -5,7 +5,7 @@ use super::kernel::Program;
 use crate::grouping::{GROUPINGS, Group};
 use crate::routing::{self, Select};
 use crate::variant::{Variant, close, describe, find};
-use crate::{Activations, Choice, Device, Error, KvType, Result, Shape};
+use crate::{Activations, AttentionShape, Choice, Device, Error, KvType, MixerShape, Result, Shape};
 
 /// A condition that a variant runs under.
 #[derive(Clone, Copy)]
@@ -20,32 +20,45 @@ const ROUNDED_INPUTS: Need = Need {
     is_met: |_, _, choice| choice.activations == Activations::Q8,
 };
 const F16_CACHE: Need = Need { what: "`kv-type = f16`", is_met: |_, _, choice| choice.kv_type == KvType::F16 };
-const USUAL_HEADS: Need = Need {
-    what: "heads of 64 or 128",
-    is_met: |_, shape, _| shape.attention.iter().all(|attention| matches!(attention.head_size, 64 | 128)),
-};
+const USUAL_HEADS: Need =
+    Need { what: "heads of 64, 128 or 256", is_met: |_, shape, _| shape.attentions().any(suits_tensor_cores) };
 const ONE_WARP: Need = Need {
-    what: "at most 32 of 1024 experts",
-    is_met: |_, shape, _| shape.mixture.experts <= 1024 && shape.mixture.top_k <= 32,
+    what: "at most 32 of 1024 experts, in at most 32 groups",
+    is_met: |_, Shape { mixture, .. }, _| {
+        mixture.experts <= 1024 && mixture.top_k <= 32 && mixture.groups.is_none_or(|groups| groups.count <= 32)
+    },
 };
+
+pub fn suits_tensor_cores(shape: &AttentionShape) -> bool {
+    matches!(shape.head_size, 64 | 128 | 256) && shape.latent.is_none()
+}
 
 /// Those of the back end itself.
 const NEEDS: &[Need] = &[
     Need {
         what: "matrix rows that are multiples of 32 long",
         is_met: |_, shape, _| {
-            let queries = shape.attention.iter().map(|attention| attention.query_width());
-            queries.chain([shape.hidden, shape.shared_width, shape.mixture.width]).all(|width| width.is_multiple_of(32))
+            let mut widths = vec![shape.hidden, shape.shared_width, shape.mixture.width, shape.stream_rank];
+            widths.extend(shape.mixers.iter().map(MixerShape::attended_width));
+            widths.extend(shape.ngrams.map(|ngrams| ngrams.width));
+            for latent in shape.attentions().filter_map(|attention| attention.latent) {
+                widths.extend([latent.query_rank, latent.plain_size, latent.output_size]);
+            }
+            widths.into_iter().all(|width| width.is_multiple_of(32))
         },
     },
     Need {
-        what: "heads of a multiple of 8 up to 256, and of 32 for `kv-type = q8_0`",
+        what: "heads of a multiple of 8 up to 576, and of 32 for `kv-type = q8_0`",
         is_met: |_, shape, choice| {
             let step = if choice.kv_type == KvType::Q8_0 { KvType::GROUP } else { 8 };
-            shape
-                .attention
-                .iter()
-                .all(|attention| attention.head_size.is_multiple_of(step) && attention.head_size <= 256)
+            shape.attentions().all(|attention| attention.head_size.is_multiple_of(step) && attention.head_size <= 576)
+        },
+    },
+    Need {
+        what: "an indexer with heads of a multiple of 8, and at most 4096 values in all",
+        is_met: |_, shape, _| {
+            let mut indexers = shape.attentions().filter_map(|attention| attention.indexer.as_ref());
+            indexers.all(|indexer| indexer.size.is_multiple_of(8) && indexer.heads * indexer.size <= 4096)
         },
     },
     Need { what: "`isa = auto`", is_met: |_, _, choice| choice.isa.is_none() },

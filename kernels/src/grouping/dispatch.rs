@@ -101,6 +101,14 @@ pub(crate) fn check_jobs(shape: &Shape, jobs: &[Job]) -> Result<()> {
         if sizes != [[width, shape.hidden], [width, shape.hidden], [shape.hidden, width]] {
             return Err(Error(format!("an FFN with matrices of {sizes:?} does not have the model's shape")));
         }
+        if ffn
+            .biases()
+            .into_iter()
+            .zip(sizes)
+            .any(|(bias, [rows, _])| bias.is_some_and(|bias| bias.floats().len() != rows))
+        {
+            return Err(Error("an FFN's biases do not fit its matrices".into()));
+        }
         let place = expert.map_or(0, |expert| expert.saturating_add(1));
         if is_taken.get_mut(place).is_none_or(|is_taken| std::mem::replace(is_taken, true)) {
             return Err(Error("a dispatch names an expert twice, or one that the model lacks".into()));

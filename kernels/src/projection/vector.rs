@@ -68,7 +68,9 @@ fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, o
             let totals = totals.as_flattened_mut().as_chunks_mut().0;
             with_layout!(format, L => few_tokens::<S, L>(panels[0], &inputs.quantized, ahead, totals), else unreachable!());
         } else {
-            with_layout!(format, L => many_tokens::<S, L, P>(panels, format, &inputs.quantized, ahead, totals), else unreachable!());
+            with_layout!(format, L => {
+                many_tokens::<S, { L::BITS }, { L::HALVES }, P>(panels, format, &inputs.quantized, ahead, totals)
+            }, else unreachable!());
         }
         for (totals, out) in totals.iter().zip(out.chunks_exact_mut(rows)) {
             for (&total, out) in totals.iter().zip(out[index * height..].chunks_mut(S::LANES)) {
@@ -102,23 +104,24 @@ fn zeroed<S: Simd, const P: usize>(
     }
 }
 
-/// Adds one group of each panel, times each token's, to the totals.
+/// Adds one group of each panel, times each token's, to the totals. `bits` and `halves` are a [`Layout`]'s.
 #[inline(always)]
-fn add_group<S: Simd, L: Layout, const P: usize, const T: usize>(
+fn add_group<S: Simd, const P: usize, const T: usize>(
     s: S,
+    (bits, halves): (u32, bool),
     totals: &mut [[S::Floats; P]; T],
     weights: &[Group<S>; P],
     inputs: &[Quantized; T],
 ) {
-    let (words, sums): (_, [_; T]) =
-        (if L::HALVES { 4 } else { 8 }, each!(t => if L::HALVES { inputs[t].half_sums[0] } else { inputs[t].sum }));
+    let words = if halves { 4 } else { 8 };
+    let sums: [_; T] = each!(t => if halves { inputs[t].half_sums[0] } else { inputs[t].sum });
     let dots: [[_; P]; T] =
-        s.dots(L::BITS, each!(p => &weights[p].codes[..words]), each!(t => (&inputs[t].codes[..words], sums[t])));
+        s.dots(bits, each!(p => &weights[p].codes[..words]), each!(t => (&inputs[t].codes[..words], sums[t])));
     let mut products: [[_; P]; T] = each!(t => each!(p => s.mul_add(weights[p].offsets[0], s.float(sums[t]), s.mul(dots[t][p], weights[p].scales[0]))));
-    if L::HALVES {
+    if halves {
         let sums: [_; T] = each!(t => inputs[t].half_sums[1]);
         let dots: [[_; P]; T] =
-            s.dots(L::BITS, each!(p => &weights[p].codes[4..]), each!(t => (&inputs[t].codes[4..], sums[t])));
+            s.dots(bits, each!(p => &weights[p].codes[4..]), each!(t => (&inputs[t].codes[4..], sums[t])));
         products = each!(t => each!(p => {
             s.mul_add(weights[p].offsets[1], s.float(sums[t]), s.mul_add(dots[t][p], weights[p].scales[1], products[t][p]))
         }));
@@ -128,15 +131,17 @@ fn add_group<S: Simd, L: Layout, const P: usize, const T: usize>(
 
 /// [`add_group`] for `T` tokens at a time. Returns the tokens left over.
 #[inline(always)]
-fn add_groups<'a, S: Simd, L: Layout, const P: usize, const T: usize>(
+fn add_groups<'a, S: Simd, const P: usize, const T: usize>(
     s: S,
+    codes: (u32, bool),
     totals: &'a mut [[S::Floats; P]],
     weights: &[Group<S>; P],
     inputs: &'a [Quantized],
 ) -> (&'a mut [[S::Floats; P]], &'a [Quantized]) {
-    let ((totals, totals_left), (inputs, inputs_left)) = (totals.as_chunks_mut::<T>(), inputs.as_chunks::<T>());
+    let (totals, totals_left) = totals.as_chunks_mut::<T>();
+    let (inputs, inputs_left) = inputs.as_chunks::<T>();
     for (totals, inputs) in totals.iter_mut().zip(inputs) {
-        add_group::<S, L, P, T>(s, totals, weights, inputs);
+        add_group(s, codes, totals, weights, inputs);
     }
     (totals_left, inputs_left)
 }
@@ -177,7 +182,7 @@ fn one_token<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: A
                 1,
                 ahead,
                 #[inline(always)]
-                |group, inputs| add_group::<S, L, 1, 1>(s, &mut total, group, std::array::from_ref(&inputs[0])),
+                |group, inputs| add_group(s, (L::BITS, L::HALVES), &mut total, group, std::array::from_ref(&inputs[0])),
             );
             total[0][0]
         },
@@ -198,19 +203,20 @@ fn few_tokens<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: 
                 ahead,
                 #[inline(always)]
                 |group, inputs| {
-                    add_groups::<S, L, 1, 1>(s, totals, group, inputs);
+                    add_groups::<S, 1, 1>(s, (L::BITS, L::HALVES), totals, group, inputs);
                 },
             )
         },
     )
 }
 
+/// Groups go through a buffer, so layouts with the same kind of codes share one copy of this.
 #[inline(never)]
-fn many_tokens<S: Simd, L: Layout, const P: usize>(
+fn many_tokens<S: Simd, const BITS: u32, const HALVES: bool, const P: usize>(
     panels: [Panel<S>; P],
     format: Format,
     inputs: &[Quantized],
-    ahead: Ahead,
+    mut ahead: Ahead,
     totals: &mut [[S::Floats; P]],
 ) {
     let s = panels[0].simd;
@@ -218,7 +224,7 @@ fn many_tokens<S: Simd, L: Layout, const P: usize>(
     s.enable(
         #[inline(always)]
         move || {
-            let (mut groups, mut ahead) = ([[Group::zero(s); STRIP / GROUP]; P], ahead.over::<L>(P * S::LANES));
+            let mut groups = [[Group::zero(s); STRIP / GROUP]; P];
             for (strip, inputs) in inputs.chunks(STRIP / GROUP * tokens).enumerate() {
                 for (panel, groups) in panels.iter().zip(&mut groups) {
                     panel.unpack(format, strip * STRIP, &mut groups[..inputs.len() / tokens]);
@@ -228,12 +234,12 @@ fn many_tokens<S: Simd, L: Layout, const P: usize>(
                     ahead.advance(s);
                     let (totals, inputs) = if P == 1 {
                         (&mut *totals, inputs)
-                    } else if L::HALVES {
-                        add_groups::<S, L, P, 2>(s, totals, &weights, inputs)
+                    } else if HALVES {
+                        add_groups::<S, P, 2>(s, (BITS, HALVES), totals, &weights, inputs)
                     } else {
-                        add_groups::<S, L, P, 4>(s, totals, &weights, inputs)
+                        add_groups::<S, P, 4>(s, (BITS, HALVES), totals, &weights, inputs)
                     };
-                    add_groups::<S, L, P, 1>(s, totals, &weights, inputs);
+                    add_groups::<S, P, 1>(s, (BITS, HALVES), totals, &weights, inputs);
                 }
             }
         },

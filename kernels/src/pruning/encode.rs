@@ -3,8 +3,8 @@
 use super::frame::Frame;
 use super::grade::{FIELDS, Grade};
 use crate::Format;
-use crate::format::layouts::{Layout, bits, with_layout};
-use crate::format::panel::{GROUP, Panel, STRIP};
+use crate::format::layouts::bits;
+use crate::format::panel::{GROUP, Group, Panel, STRIP};
 use crate::math::{ROUNDER, pack_rounded};
 use crate::projection::Ahead;
 use crate::simd::{Simd, each};
@@ -108,12 +108,14 @@ fn encode_group<S: Simd>(
 fn offset_squares<S: Simd>(panel: Panel<S>, format: Format, columns: usize) -> S::Floats {
     let s = panel.simd;
     let mut sum = panel.simd.float(0.0);
-    with_layout!(format, L => for block in 0..columns / L::LEN {
-        L::unpack(panel.block::<L>(block), #[inline(always)] |_, group| {
-            let [low, high] = group.offsets;
+    let mut groups = [Group::zero(s); STRIP / GROUP];
+    for column in (0..columns).step_by(STRIP).filter(|_| format.is_quantized()) {
+        let groups = &mut groups[..(columns - column).min(STRIP) / GROUP];
+        panel.unpack(format, column, groups);
+        for &mut Group { offsets: [low, high], .. } in groups {
             sum = s.add(sum, s.mul_add(low, low, s.mul(high, high)));
-        });
-    }, else ());
+        }
+    }
     s.mul(sum, s.float(GROUP as f32 / 2.0))
 }
 

@@ -18,7 +18,7 @@ pub struct Quantizer {
 }
 
 impl Quantizer {
-    /// There is none for the formats with a table of levels.
+    /// There is one for each format that a conversion's recipe can ask for.
     pub fn new(format: Format) -> Option<Self> {
         let encode: Encoder = match format {
             Format::F32 => |x, out| each(x, out, f32::to_le_bytes),
@@ -32,7 +32,7 @@ impl Quantizer {
             Format::Q4_K => with_minimums::<4>,
             Format::Q5_K => with_minimums::<5>,
             Format::Q6_K => q6_k,
-            Format::IQ4_NL | Format::IQ4_XS => return None,
+            _ => return None,
         };
         Some(Self { format, encode })
     }

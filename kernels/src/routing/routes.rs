@@ -1,7 +1,7 @@
 //! Each token's experts, and each expert's tokens.
 
 use crate::simd::with_simd;
-use crate::{Error, Gating, Isa, Mixture, Result, math};
+use crate::{Error, ExpertGroups, Gating, Isa, Mixture, Result, math};
 
 /// In place of an expert: a pick that is left out.
 pub const DROPPED: u32 = u32::MAX;
@@ -47,7 +47,10 @@ impl Routes {
         for (keys, best) in self.ranking.chunks_exact_mut(mixture.experts).zip(experts.chunks_exact_mut(mixture.top_k))
         {
             keys.iter_mut().zip(bias.unwrap_or_default()).for_each(|(key, bias)| *key += bias);
-            select(keys, best);
+            match mixture.groups {
+                Some(groups) => select(&in_best_groups(keys, groups, mixture.gating), best),
+                None => select(keys, best),
+            }
         }
         self.weigh(mixture, &experts);
     }
@@ -108,4 +111,19 @@ impl Routes {
         let run = self.starts[expert]..self.starts[expert + 1];
         (&self.tokens[run.clone()], &self.branches[run])
     }
+}
+
+/// `keys`, with those of the groups that are not used at the very bottom.
+fn in_best_groups(keys: &[f32], groups: ExpertGroups, gating: Gating) -> Vec<f32> {
+    let size = keys.len() / groups.count;
+    let worth = |group: &[f32]| {
+        let [first, second] =
+            group.iter().fold([f32::MIN; 2], |[first, second], &key| [first.max(key), second.max(first.min(key))]);
+        if gating == Gating::Sigmoid && size > 1 { first + second } else { first }
+    };
+    let mut order = Vec::from_iter(keys.chunks(size).map(worth).enumerate());
+    order.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let mut keys = keys.to_vec();
+    order[groups.used..].iter().for_each(|(group, _)| keys[group * size..][..size].fill(f32::NEG_INFINITY));
+    keys
 }

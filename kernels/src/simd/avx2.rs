@@ -98,6 +98,10 @@ impl Simd for Avx2 {
         fn lookup(table: &[u8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
+        fn gather(table: &[u32], indices: __m256i) -> __m256i {
+            let last = table.len().strict_sub(1);
+            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(indices, _mm256_set1_epi32(last as i32)))
+        }
         fn convert(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn reinterpret(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
         fn bits(a: __m256) -> __m256i { _mm256_castps_si256(a) }

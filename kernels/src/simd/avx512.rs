@@ -118,6 +118,10 @@ impl Simd for Avx512 {
         fn lookup(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
+        fn gather(table: &[u32], indices: __m512i) -> __m512i {
+            let last = table.len().strict_sub(1);
+            _mm512_i32gather_epi32::<4>(_mm512_and_si512(indices, _mm512_set1_epi32(last as i32)), table.as_ptr().cast())
+        }
         fn convert(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn reinterpret(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
         fn bits(a: __m512) -> __m512i { _mm512_castps_si512(a) }

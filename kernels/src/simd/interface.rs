@@ -43,6 +43,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shr_signed(self, a: Self::Words, bits: u32) -> Self::Words;
     /// Replaces each byte, which must be below 16, with its table entry.
     fn lookup(self, table: &[u8; 16], indices: Self::Words) -> Self::Words;
+    /// Replaces each word with its entry in `table`, whose length is a power of two.
+    fn gather(self, table: &[u32], indices: Self::Words) -> Self::Words;
 
     /// The value of each word as an `i32`.
     fn convert(self, a: Self::Words) -> Self::Floats;

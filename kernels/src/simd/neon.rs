@@ -84,6 +84,11 @@ impl Simd for Neon {
         fn lookup(table: &[u8; 16], indices: uint32x4_t) -> uint32x4_t {
             vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_u32(indices)))
         }
+        fn gather(table: &[u32], indices: uint32x4_t) -> uint32x4_t {
+            let mut words = [0; 4];
+            vst1q_u32(words.as_mut_ptr(), indices);
+            vld1q_u32(words.map(|index| table[index as usize & (table.len() - 1)]).as_ptr())
+        }
         fn convert(a: uint32x4_t) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_u32(a)) }
         fn reinterpret(a: uint32x4_t) -> float32x4_t { vreinterpretq_f32_u32(a) }
         fn bits(a: float32x4_t) -> uint32x4_t { vreinterpretq_u32_f32(a) }

@@ -53,6 +53,7 @@ impl Simd for Scalar {
         fn lookup(table: &[u8; 16], indices: u32) -> u32 {
             u32::from_le_bytes(indices.to_le_bytes().map(|index| table[usize::from(index & 15)]))
         }
+        fn gather(table: &[u32], index: u32) -> u32 { table[index as usize & (table.len() - 1)] }
         fn convert(a: u32) -> f32 { a as i32 as f32 }
         fn reinterpret(a: u32) -> f32 { f32::from_bits(a) }
         fn bits(a: f32) -> u32 { a.to_bits() }

@@ -1,5 +1,6 @@
 //! Checks a back end's kernels against the scalar CPU reference, on seeded data and with no model.
 
+mod operations;
 pub mod sample;
 
 use crate::registry::{self, Axis};
@@ -82,7 +83,8 @@ impl Check {
     pub fn run(&self, seed: u64) -> Result<Outcome> {
         // Only attention needs enough positions to cross tiles and runs.
         let batches: &[usize] = if self.setting.0 == "attention" { &[290, 1, 3] } else { &[19, 1, 3] };
-        let sample = Sample::random(self.format, seed)?;
+        let is_plain = matches!(self.setting.0, "projection" | "backend");
+        let sample = if is_plain { Sample::random(self.format, seed)? } else { Sample::unusual(self.format, seed)? };
         let mut backend = registry::open(self.device, &sample.shape, capacity(batches), &self.choice)?;
         self.judge(&sample, batches, &sample.run(&mut *backend, batches)?)
     }

@@ -23,7 +23,48 @@ fn weight(format: Format, block: &[u8], i: usize) -> (f64, f64) {
         });
         less(half(0) * scale * code, half(2) * minimum)
     };
+    let short = |at: usize| usize::from(u16::from_le_bytes([block[at], block[at + 1]]));
+    let word = |at: usize| short(at) | short(at + 2) << 16;
+    // Bit `i % 8` of a run of signs. With seven of them, the eighth is their parity.
+    let sign = |signs: usize| if signs >> (i % 8) & 1 == 1 { -1.0 } else { 1.0 };
+    let sign_of_seven = |signs: usize| sign(signs & 127 | ((signs & 127).count_ones() as usize % 2) << 7);
+    let iq2 = |index: usize, scale: f64, sign: f64| {
+        let level = format.book()[index] >> (i % 4 * 8 + i % 8 / 4 * 4) & 15;
+        shifted(half(0) * (0.5 + scale) / 4.0, sign * [8.0, 25.0, 43.0][level as usize] + 43.0, 43.0)
+    };
+    let iq3_level = |index: usize| (format.book()[index] >> (i % 4 * 8) & 15) as usize;
     match format {
+        Format::Q4_1 => less(half(0) * nibble(4), -half(2)),
+        Format::Q5_1 => less(half(0) * (nibble(8) + 16.0 * field(4 + i / 8, i % 8, 1)), -half(2)),
+        Format::Q2_0 => shifted(half(0), field(2 + i / 4, i % 4 * 2, 2), 1.0),
+        Format::MXFP4 => {
+            let code = nibble(1) as usize;
+            let value = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code % 8] * if code < 8 { 1.0 } else { -1.0 };
+            shifted(2f64.powi(i32::from(block[0]) - 127), value + 6.0, 6.0)
+        }
+        Format::IQ2_XXS => {
+            let rest = word(6 + i / 32 * 8);
+            iq2(block[2 + i / 32 * 8 + i % 32 / 8].into(), (rest >> 28) as f64, sign_of_seven(rest >> (i % 32 / 8 * 7)))
+        }
+        Format::IQ2_XS => {
+            let run = short(2 + i / 8 * 2);
+            iq2(run & 511, field(66 + i / 32, i % 32 / 16 * 4, 4), sign_of_seven(run >> 9))
+        }
+        Format::IQ2_S => {
+            let index = usize::from(block[2 + i / 8]) + 256 * field(66 + i / 32, i % 32 / 8 * 2, 2) as usize;
+            iq2(index, field(74 + i / 32, i % 32 / 16 * 4, 4), sign(block[34 + i / 8].into()))
+        }
+        Format::IQ3_XXS => {
+            let rest = word(66 + i / 32 * 4);
+            let size = [4.0, 12.0, 20.0, 28.0, 36.0, 44.0, 52.0, 62.0][iq3_level(block[2 + i / 4].into())];
+            let scale = half(0) * (0.5 + (rest >> 28) as f64) / 2.0;
+            shifted(scale, sign_of_seven(rest >> (i % 32 / 8 * 7)) * size + 62.0, 62.0)
+        }
+        Format::IQ3_S => {
+            let level = iq3_level(usize::from(block[2 + i / 4]) + 256 * field(66 + i / 32, i % 32 / 4, 1) as usize);
+            let scale = half(0) * (1.0 + 2.0 * field(106 + i / 64, i % 64 / 32 * 4, 4));
+            shifted(scale, sign(block[74 + i / 8].into()) * (1 + 2 * level) as f64 + 15.0, 15.0)
+        }
         Format::F32 => plain(f32::from_le_bytes(block.try_into().unwrap()).into()),
         Format::F16 => plain(half(0)),
         Format::BF16 => plain(bf16::from_le_bytes([block[0], block[1]]).to_f64()),

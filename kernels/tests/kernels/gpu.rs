@@ -8,7 +8,7 @@ use particle_kernels::gpu::{connect, is_present};
 use particle_kernels::validate::sample::{Outputs, Sample, capacity};
 use particle_kernels::validate::{self, Check};
 use particle_kernels::{
-    Activations, AttentionShape, Choice, Device, Format, Gating, KvType, Mixture, Rope, RopeStyle, Shape,
+    Activations, AttentionShape, Choice, Device, Format, Gating, KvType, MixerShape, Mixture, Rope, RopeStyle, Shape,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -18,7 +18,8 @@ type Connect<'a> = &'a dyn Fn() -> Box<dyn Driver>;
 
 #[derive(Clone, Debug)]
 struct Case {
-    shape: Shape,
+    /// `None` for that of [`Sample::unusual`].
+    shape: Option<Shape>,
     format: Format,
     choice: Choice,
     batches: Vec<usize>,
@@ -27,15 +28,18 @@ struct Case {
 
 impl Case {
     fn plain(format: Format, choice: Choice) -> Case {
-        Case { shape: Sample::shape(), format, choice, batches: vec![17, 1], seed: 1 }
+        Case { shape: Some(Sample::shape()), format, choice, batches: vec![17, 1], seed: 1 }
     }
 
     fn sample(&self) -> Sample {
-        Sample::shaped(self.shape.clone(), self.format, self.seed).unwrap()
+        match self.shape.clone() {
+            Some(shape) => Sample::shaped(shape, self.format, self.seed).unwrap(),
+            None => Sample::unusual(self.format, self.seed).unwrap(),
+        }
     }
 
     fn run(&self, driver: Box<dyn Driver>) -> Outputs {
-        let mut gpu = Gpu::new(driver, &self.shape, capacity(&self.batches), &self.choice).unwrap();
+        let mut gpu = Gpu::new(driver, &self.sample().shape, capacity(&self.batches), &self.choice).unwrap();
         self.sample().run(&mut gpu, &self.batches).unwrap_or_else(|cause| panic!("{cause}\n{self:?}"))
     }
 
@@ -62,14 +66,15 @@ fn cases(longest_prompt: usize) -> impl Strategy<Value = Case> {
         let fits = |heads: &usize| (heads * head_size).is_multiple_of(format.block_len());
         let heads = (group..).map(|group| group * kv_heads).find(fits).unwrap();
         let gating = if sigmoid { Gating::Sigmoid } else { Gating::Softmax };
-        let mixture = Mixture { experts, top_k: top_k.min(experts), width, gating, normalize, scale: 1.5 };
+        let mixture =
+            Mixture { experts, top_k: top_k.min(experts), width, gating, normalize, scale: 1.5, groups: None };
         let style = if halves { RopeStyle::Halves } else { RopeStyle::Neighbours };
         let rope = Rope::new(style, 1e4, head_size >> usize::from(partial));
         // A sharper softmax would magnify the rounding of 8-bit activations past the tolerance.
         let mut shape = Shape { hidden, vocabulary, shared_width, mixture, ..Sample::shape() };
-        shape.attention[1] = AttentionShape { heads, kv_heads, head_size, rope, scale: 0.03 };
+        shape.mixers[1] = MixerShape::Attention(AttentionShape::new(heads, kv_heads, head_size, rope, 0.03));
         let choice = Choice { activations, kv_type, ..Choice::fastest(2) };
-        Case { shape, format, choice, batches: vec![prompt, 1, few, 1], seed }
+        Case { shape: Some(shape), format, choice, batches: vec![prompt, 1, few, 1], seed }
     })
 }
 
@@ -91,7 +96,9 @@ fn every_kernel() -> impl Iterator<Item = Case> {
         [Choice::fastest(2), Choice::reference(2)].map(|choice| Choice { kv_type: KvType::Q8_0, ..choice });
     let others =
         [Choice::reference(2), floats].into_iter().chain(eight_bits).map(|choice| Case::plain(Format::Q4_K, choice));
-    Format::ALL.iter().map(|&format| Case::plain(format, Choice::fastest(2))).chain(others)
+    let unusual = |(seed, choice)| Case { shape: None, format: Format::MXFP4, choice, batches: vec![150, 1, 3], seed };
+    let unusual = (0..).zip([Choice::fastest(2), Choice::reference(2)]).map(unusual);
+    Format::ALL.iter().map(|&format| Case::plain(format, Choice::fastest(2))).chain(others).chain(unusual)
 }
 
 #[test]
@@ -103,6 +110,7 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
             continue;
         }
         let connect = || connect(device).unwrap();
+        every_kernel().for_each(|case| drop(case.assert_close(&connect)));
         fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 24, 300);
     }
 }
@@ -119,9 +127,9 @@ fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
 #[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
 fn a_pointer_without_its_address_space_does_not_compile_for_metal() {
     let preamble = preamble(Device::Metal, &Sample::shape(), KvType::F16);
-    let source = Kernel::new(Program::Combine, 128).with(&[("BRANCHES", 2)]).text(&preamble);
+    let source = Kernel::new(Program::Combine, 128).with(&[("BRANCHES", 2), ("ADDS", 1)]).text(&preamble);
     let load = |source: String| Emulator::boxed(None).load(&[source]);
-    let refusal = load(source.replace("DEVICE float* residual =", "float* residual =")).unwrap_err();
+    let refusal = load(source.replace("DEVICE float* out =", "float* out =")).unwrap_err();
     assert!(refusal.0.contains("cannot initialize a variable of type 'float *'"), "{refusal}");
     load(source).unwrap();
 }

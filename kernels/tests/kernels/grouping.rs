@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 fn ffn() -> Ffn {
     let matrix = Matrix::random(Format::F32, 512, 1, 1, 1.0).unwrap();
-    Ffn { gate: matrix.clone(), up: matrix.clone(), down: matrix }
+    Ffn { gate: matrix.clone(), up: matrix.clone(), down: matrix, biases: None }
 }
 
 fn jobs<'a>(ffn: &'a Ffn, tokens: &[usize], shared: bool) -> Vec<Job<'a>> {

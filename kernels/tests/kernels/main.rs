@@ -11,6 +11,7 @@ mod pool;
 mod projection;
 mod pruning;
 mod quantize;
+mod recurrence;
 mod routing;
 mod sha256;
 

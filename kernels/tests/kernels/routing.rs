@@ -33,7 +33,7 @@ proptest! {
     #[test]
     fn the_bias_chooses_experts_but_does_not_weigh_them(seed: u64, experts in 3..70usize, sigmoid: bool, normalize: bool) {
         let gating = if sigmoid { Gating::Sigmoid } else { Gating::Softmax };
-        let mixture = Mixture { experts, top_k: 3, width: 1, gating, normalize, scale: 2.5 };
+        let mixture = Mixture { experts, top_k: 3, width: 1, gating, normalize, scale: 2.5, groups: None };
         let logits = random_floats(experts, seed, 2.0);
         let bias = random_floats(experts, !seed, 0.2);
         let powers: Vec<_> = logits.iter().map(|&logit| f64::from(logit).exp()).collect();

@@ -13,20 +13,16 @@ const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 20;
 
 /// Names for the GGUF weight types that Particle does not read.
-const OTHER_TYPES: [(u32, &str); 13] = [
-    (3, "Q4_1"),
-    (7, "Q5_1"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
+const OTHER_TYPES: [(u32, &str); 9] = [
     (19, "IQ1_S"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
+    (26, "I32"),
     (28, "F64"),
     (29, "IQ1_M"),
     (34, "TQ1_0"),
     (35, "TQ2_0"),
-    (39, "MXFP4"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
+    (43, "F8_E4M3"),
 ];
 
 impl Cursor<'_> {

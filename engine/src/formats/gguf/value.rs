@@ -26,6 +26,12 @@ macro_rules! values {
             }
         )*
 
+        impl Array {
+            pub fn get(&self, index: usize) -> Option<Value> {
+                match self { $(Array::$variant(values) => values.get(index).cloned().map(Value::$variant)),* }
+            }
+        }
+
         impl Value {
             pub(super) fn read(cursor: &mut Cursor) -> Parsed<Value> {
                 match u32::read(cursor)? {

@@ -1,8 +1,8 @@
 //! The plan for the CPU, from which a GPU's starts.
 
-use particle_kernels::attention::KvPages;
+use particle_kernels::attention::Pages;
 use particle_kernels::pruning::Pruner;
-use particle_kernels::{AttentionShape, Device, PAGE, Shape};
+use particle_kernels::{Buffer, Device, Shape};
 
 use super::sizes::Plan;
 use crate::experts::source::Placement;
@@ -64,16 +64,16 @@ pub fn batch(model: &Model, settings: &Settings, usual: usize) -> Result<usize> 
 /// With all experts in memory, whether or not that fits.
 fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> Result<Plan> {
     let batch = batch(model, settings, RESIDENT_BATCH)?;
-    let page_bytes = KvPages::new(settings.kv_type, &shape.attention).page_bytes() as u64;
-    let scratch_per_token = (shape.scratch_per_token() + 4 * shape.hidden) as u64;
-    let widest = shape.hidden.max(shape.shared_width).max(shape.widest(AttentionShape::query_width)) as u64;
+    let ngrams = shape.ngrams.map_or(0, |ngrams| ngrams.width);
+    let scratch_per_token = (shape.scratch_per_token() + 4 * (shape.residual_width() + ngrams)) as u64;
+    let widest = shape.residual_width().max(shape.shared_width).max(shape.width(Buffer::Attended)) as u64;
     let slot_bytes = model.weights.routed().map(|routed| Placement::slot_bytes(model, &routed.experts) as u64).sum();
-    Ok(Plan {
+    let plan = Plan {
         device: Device::Cpu,
         budget,
         common: model.common_bytes(),
-        kv_cache: (room_positions(model, settings)?.div_ceil(PAGE) as u64).saturating_mul(page_bytes).min(1 << 60),
-        scratch: batch as u64 * scratch_per_token,
+        kv_cache: 0,
+        scratch: 0,
         // Huge pages round each layer's slots up, and map the neighbours of its common weights.
         overhead: 48 * MIB
             + 6 * MIB * shape.layers as u64
@@ -86,11 +86,16 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
         coarse_head: 0,
         context: 0,
         most_pages: 0,
-        page_bytes,
+        page_bytes: 0,
+        other_page_bytes: [0; 2],
+        reserved_pages: 0,
         batch,
         scratch_per_token,
         fewest_slot_bytes: shape.mixture.top_k as u64 * slot_bytes,
-    })
+    };
+    let plan = plan.with_pages(Pages::new(settings.kv_type, shape).bytes(), shape, room_positions(model, settings)?);
+    let scratch_per_token = scratch_per_token + plan.window_bytes_per_token();
+    Ok(Plan { scratch: batch as u64 * scratch_per_token, scratch_per_token, ..plan })
 }
 
 /// Slots take all that is left. Batches and KV pages borrow from them, as they come.
@@ -105,11 +110,12 @@ fn streamed(resident: Plan, model: &Model, settings: &Settings, shape: &Shape) -
         return Err(refusal(settings, budget, needed));
     }
     let spare = budget - resident.fixed();
-    let slots =
-        asked_slots.unwrap_or(shape.mixture.experts.min(((spare - page_bytes - scratch) / slot_bytes) as usize));
-    let largest_batch = ((spare - page_bytes - fewest_slot_bytes) / scratch_per_token) as usize;
+    // What one sequence starts with. A decode step has a state to read, one to write, and a checkpoint.
+    let kv_cache = resident.in_full_pages([1, 1, 3]) as u64 * page_bytes;
+    let slots = asked_slots.unwrap_or(shape.mixture.experts.min(((spare - kv_cache - scratch) / slot_bytes) as usize));
+    let largest_batch = ((spare - kv_cache - fewest_slot_bytes) / scratch_per_token) as usize;
     let plan = Plan {
-        kv_cache: page_bytes,
+        kv_cache,
         scratch,
         experts: slots as u64 * slot_bytes,
         slots: Some(slots),

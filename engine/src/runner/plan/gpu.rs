@@ -79,13 +79,17 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
         false => (room.free + DRIVER_BYTES / 2, DRIVER_BYTES),
     };
     let budget = settings.gpu_memory.map_or(free, |ceiling| ceiling.0.min(free));
-    let pages = room_positions(model, settings)?.div_ceil(PAGE);
-    let scratch = |batch| gpu::scratch_bytes(&shape, Capacity { context: unbounded.context, pages, batch });
+    let positions = room_positions(model, settings)?;
+    let pages = positions.div_ceil(PAGE);
+    let unbounded = unbounded.with_pages(gpu::page_bytes(&shape, settings.kv_type), &shape, positions);
+    let scratch = |batch| {
+        gpu::scratch_bytes(&shape, Capacity { context: unbounded.context, pages, batch })
+            + batch as u64 * unbounded.window_bytes_per_token()
+    };
     let modest = (0..6).map(|halvings| BATCH >> halvings).find(|&batch| scratch(batch) <= budget / 8);
     let batch = batch(model, settings, modest.unwrap_or(BATCH >> 5))?;
-    let page_bytes = gpu::page_bytes(&shape, settings.kv_type) as u64;
-    let kv_cache = pages as u64 * page_bytes;
-    let mut plan = Plan { device, budget, kv_cache, page_bytes, scratch: scratch(batch), overhead, batch, ..unbounded };
+    let Plan { kv_cache, page_bytes, .. } = unbounded;
+    let mut plan = Plan { device, budget, scratch: scratch(batch), overhead, batch, ..unbounded.clone() };
 
     if plan.slot_bytes > 0 && (plan.slots.is_some() || plan.total() > budget) {
         // CUDA and its compiler take about as much of the host's memory as of the GPU's.

@@ -1,6 +1,6 @@
 //! A memory plan, and what follows from it for a batch.
 
-use particle_kernels::{Capacity, Device, PAGE};
+use particle_kernels::{Capacity, Device, PAGE, Shape};
 use serde::Serialize;
 
 use crate::{Model, Settings};
@@ -34,6 +34,12 @@ pub struct Plan {
     pub context: usize,
     pub most_pages: usize,
     pub page_bytes: u64,
+    /// Of a window's page, and of a recurrent state.
+    #[serde(skip)]
+    pub(super) other_page_bytes: [u64; 2],
+    /// What those can take for one sequence with its checkpoints, counted in KV pages. `kv_cache` includes it.
+    #[serde(skip)]
+    pub(super) reserved_pages: usize,
     /// The most tokens that go through the layers together.
     pub batch: usize,
     pub(super) scratch_per_token: u64,
@@ -58,7 +64,31 @@ impl Plan {
     }
 
     pub fn capacity(&self) -> Capacity {
-        Capacity { context: self.context, pages: (self.kv_cache / self.page_bytes) as usize, batch: self.batch }
+        let pages = ((self.kv_cache / self.page_bytes) as usize).saturating_sub(self.reserved_pages).max(1);
+        Capacity { context: self.context, pages, batch: self.batch }
+    }
+
+    /// The memory of so many pages of each kind, counted in full KV pages.
+    pub(crate) fn in_full_pages(&self, [full, window, states]: [usize; 3]) -> usize {
+        let [window_bytes, state_bytes] = self.other_page_bytes;
+        full + (window as u64 * window_bytes + states as u64 * state_bytes).div_ceil(self.page_bytes) as usize
+    }
+
+    /// With pages of these `bytes` by kind, and room for one sequence of so many `positions`.
+    pub(super) fn with_pages(self, bytes: [usize; 3], shape: &Shape, positions: usize) -> Plan {
+        let [full, window, state] = bytes.map(|bytes| bytes as u64);
+        let plan = Plan { page_bytes: full.max(4096), other_page_bytes: [window, state], ..self };
+        // Itself, a checkpoint, and the start of a step. A state is also written anew by each batch.
+        let windows = 3 * shape.window().map_or(0, |window| window.min(positions.max(1 << 12)).div_ceil(PAGE) + 3);
+        let reserved_pages = plan.in_full_pages([0, windows, 6]);
+        let kv_cache =
+            ((positions.div_ceil(PAGE) + reserved_pages) as u64).saturating_mul(plan.page_bytes).min(1 << 60);
+        Plan { reserved_pages, kv_cache, ..plan }
+    }
+
+    /// A batch holds all of its positions in a window's pages, until it has ended.
+    pub(super) fn window_bytes_per_token(&self) -> u64 {
+        self.other_page_bytes[0].div_ceil(PAGE as u64)
     }
 
     /// The slots of each layer whose memory a batch of `tokens` needs, beside so many KV `pages`.
@@ -89,6 +119,10 @@ impl Plan {
     pub(super) fn with_kv_limit(self, bytes: u64, model: &Model, settings: &Settings) -> Plan {
         let most_pages = (bytes / self.page_bytes) as usize;
         let limit = settings.max_context.map_or(model.config.context, |context| context.0);
-        Plan { most_pages, context: limit.min(most_pages.saturating_mul(PAGE)), ..self }
+        Plan {
+            most_pages,
+            context: limit.min(most_pages.saturating_sub(self.reserved_pages).saturating_mul(PAGE)),
+            ..self
+        }
     }
 }

@@ -161,7 +161,8 @@ impl Generator {
     fn keep_common(&mut self, tokens: &[u32]) -> usize {
         let common = common_prefix(self.session.tokens(), tokens);
         self.session.rewind(common);
-        common
+        self.session.rewind(self.session.computed());
+        self.session.computed()
     }
 
     /// Feeds `last` and the `guesses` after it, and draws tokens for as long as they confirm the guesses. Logits do

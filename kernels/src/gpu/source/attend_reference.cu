@@ -15,16 +15,19 @@ KERNEL {
     Head head = open_query(a, token.row, BLOCK_ID.y, i % 32, 32);
     if (i < HEAD_SIZE) query[i] = rotated(head, i);
     block_barrier();
-    if (i >= HEAD_SIZE) return;
+    if (i >= VALUE_SIZE) return;
     float largest = LOWEST, total = 0.0f, sum = 0.0f;
-    for (u32 position = 0; position <= last; position++) {
+    for (u32 position = earliest(last); position <= last; position++) {
+        if (!sees(a, token.row, last, position)) continue;
         largest = fmax(largest, score(query, key_row(paged_head(a, token, kv_head, position), position)));
     }
-    for (u32 position = 0; position <= last; position++) {
+    for (u32 position = earliest(last); position <= last; position++) {
+        if (!sees(a, token.row, last, position)) continue;
         DEVICE u8* rows = paged_head(a, token, kv_head, position);
         float weight = exp(score(query, key_row(rows, position)) - largest);
         total += weight;
         sum = fma(weight, cached(value_row(rows, position), i), sum);
     }
-    a.output[(u64)BLOCK_ID.x * QUERY_WIDTH + BLOCK_ID.y * HEAD_SIZE + i] = sum / total;
+    if (SINKS) total += exp(a.sinks[BLOCK_ID.y] - largest);
+    a.output[(u64)BLOCK_ID.x * OUTPUT_WIDTH + BLOCK_ID.y * VALUE_SIZE + i] = sum / total;
 }

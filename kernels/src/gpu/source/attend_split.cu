@@ -10,15 +10,15 @@ KERNEL {
     SHARED_ARRAY(uint4, weights, RUN);
     SHARED_ARRAY(float, parts, BLOCK_HEADS * RUN_WARPS * PART);
     u32 member = THREAD_ID, lane = member % 32, warp = member / 32;
-    u32 first_head = BLOCK_ID.y * BLOCK_HEADS, kv_head = first_head / GROUP, start = BLOCK_ID.x * RUN;
+    u32 first_head = BLOCK_ID.y * BLOCK_HEADS, kv_head = first_head / GROUP;
     if (!STORE) admit_next(), await_inputs();
     // The token was final when the kernel before admitted this one. Idle blocks make room for the others at once.
     Token token = token_at(a, BLOCK_ID.z);
-    u32 last = token.position;
+    u32 last = token.position, oldest = earliest(last), start = (oldest / RUN + BLOCK_ID.x) * RUN;
     if (start > last) return;
-    // A warp's positions lie in one page. Those past the last read the last one's rows, and weigh nothing.
+    // A warp's positions lie in one page. Those outside the window read its nearest one's rows, and weigh nothing.
     u32 first = start + 32 * warp;
-    DEVICE u8* rows = paged_head(a, token, kv_head, smaller(first, last));
+    DEVICE u8* rows = paged_head(a, token, kv_head, larger(smaller(first, last), oldest));
     if (STORE && warp < RUN_WARPS && first % PAGE == 0 && first <= last && first_head % GROUP == 0) {
         prefetch(rows, HEAD_BYTES, lane);
         if (QUERY_NORM > 0 && first == 0) {
@@ -42,7 +42,8 @@ KERNEL {
 
     // Each warp has a softmax of its own.
     if (warp < RUN_WARPS) {
-        Row key = key_row(rows, smaller(start + member, last));
+        Row key = key_row(rows, larger(smaller(start + member, last), oldest));
+        bool is_seen = sees(a, token.row, last, start + member);
         float scores[4] = {0.0f, 0.0f, 0.0f, 0.0f};
         UNROLL for (u32 quad = 0; quad < HEAD_SIZE / PER_QUAD; quad++) {
             Words words = words_of(((DEVICE const uint4*)key.elements)[quad]);
@@ -56,22 +57,22 @@ KERNEL {
             }
         }
         UNROLL for (u32 head = 0; head < BLOCK_HEADS; head++) {
-            float score = start + member <= last ? scores[head] * ATTENTION_SCALE : LOWEST, largest = warp_max(score);
-            scores[head] = start + member <= last ? exp(score - largest) : 0.0f;
+            float score = is_seen ? scores[head] * ATTENTION_SCALE : LOWEST, largest = warp_max(score);
+            scores[head] = is_seen ? exp(score - largest) : 0.0f;
             float total = warp_sum(scores[head]);
             SHARED float* part = parts + (head * RUN_WARPS + warp) * PART;
-            if (lane == 0) part[HEAD_SIZE] = largest, part[HEAD_SIZE + 1] = total;
+            if (lane == 0) part[VALUE_SIZE] = largest, part[VALUE_SIZE + 1] = total;
         }
         weights[member] = quad_of(bits_of(scores[0]), bits_of(scores[1]), bits_of(scores[2]), bits_of(scores[3]));
     }
     block_barrier();
 
     // A lane takes two dimensions of its warp's 32 values.
-    for (u32 i = 2 * lane; i < HEAD_SIZE && warp < RUN_WARPS; i += 64) {
+    for (u32 i = 2 * lane; i < VALUE_SIZE && warp < RUN_WARPS; i += 64) {
         // With KV_Q8, the second word is the scale.
         uint2 pairs[32];
         UNROLL for (u32 step = 0; step < 32; step++) {
-            Row value = value_row(rows, smaller(first + step, last));
+            Row value = value_row(rows, larger(smaller(first + step, last), oldest));
             Bytes at = value.elements + i * KV_BYTES;
 #if KV_Q8
             pairs[step] = pair_of(*(DEVICE const u16*)at, value.scales[i / 32]);
@@ -100,13 +101,13 @@ KERNEL {
     if (warp < BLOCK_HEADS) {
         SHARED const float* part = parts + warp * RUN_WARPS * PART;
         float largest = LOWEST, scales[RUN_WARPS];
-        UNROLL for (u32 w = 0; w < RUN_WARPS; w++) largest = fmax(largest, part[w * PART + HEAD_SIZE]);
-        UNROLL for (u32 w = 0; w < RUN_WARPS; w++) scales[w] = exp(part[w * PART + HEAD_SIZE] - largest);
+        UNROLL for (u32 w = 0; w < RUN_WARPS; w++) largest = fmax(largest, part[w * PART + VALUE_SIZE]);
+        UNROLL for (u32 w = 0; w < RUN_WARPS; w++) scales[w] = exp(part[w * PART + VALUE_SIZE] - largest);
         DEVICE float* out = a.parts + ((BLOCK_ID.z * HEADS + first_head + warp) * a.runs + BLOCK_ID.x) * PART;
         for (u32 i = lane; i < PART; i += 32) {
             float sum = 0.0f;
             UNROLL for (u32 w = 0; w < RUN_WARPS; w++) sum = fma(part[w * PART + i], scales[w], sum);
-            out[i] = i == HEAD_SIZE ? largest : sum;
+            out[i] = i == VALUE_SIZE ? largest : sum;
         }
     }
 }

@@ -1,6 +1,6 @@
 // CUDA only. A block takes one head of 16 tokens for each warp, and streams SPAN positions at a time through the
 // tensor cores with a running softmax. The tokens are of one sequence, the cache holds halves, and HEAD_SIZE
-// is 64 or 128.
+// is 64, 128 or 256.
 
 #define SPAN (4096 / HEAD_SIZE)
 #define CHUNKS (HEAD_SIZE / 8)
@@ -28,10 +28,11 @@ KERNEL {
     u32 member = THREAD_ID, lane = member % 32, tokens = (u32)a.count, base = first.position;
     u32 block_token = (CEIL_DIV(tokens, BLOCK_TOKENS) - 1 - BLOCK_ID.y) * BLOCK_TOKENS, kv_head = BLOCK_ID.x / GROUP;
     u32 warp_token = block_token + member / 32 * 16, last = base + smaller(block_token + BLOCK_TOKENS, tokens) - 1;
-    fetch_span(spans, paged_head(a, first, kv_head, 0), 0, last, member);
+    u32 begin = earliest(base + block_token) / SPAN * SPAN;
+    fetch_span(spans + begin / SPAN % 2 * 1024, paged_head(a, first, kv_head, begin), begin, last, member);
     close_copies();
     // Each span's page is looked up a step before its copy starts.
-    DEVICE u8* next_rows = paged_head(a, first, kv_head, smaller(SPAN, last));
+    DEVICE u8* next_rows = paged_head(a, first, kv_head, smaller(begin + SPAN, last));
 
     // A lane has two tokens, eight apart, and two of every eight columns.
     u32 queries[HEAD_SIZE / 8][2];
@@ -46,7 +47,7 @@ KERNEL {
     float sums[CHUNKS][4], largest[2] = {LOWEST, LOWEST}, totals[2] = {0.0f, 0.0f};
     UNROLL for (u32 i = 0; i < CHUNKS * 4; i++) sums[i / 4][i % 4] = 0.0f;
 
-    ROLLED for (u32 start = 0; start <= last; start += SPAN) {
+    ROLLED for (u32 start = begin; start <= last; start += SPAN) {
         SHARED const uint4* span = spans + start / SPAN % 2 * 1024;
         block_barrier();
         SHARED uint4* other = spans + (start / SPAN + 1) % 2 * 1024;
@@ -68,10 +69,12 @@ KERNEL {
             }
         }
         UNROLL for (u32 i = 0; i < SPAN / 2; i++) scores[i / 4][i % 4] *= ATTENTION_SCALE * 1.44269504f;
-        if (start + SPAN - 1 > base + warp_token) {
+        // What a token sums before it has seen any position is wiped out when it does.
+        if (start + SPAN - 1 > base + warp_token || start < earliest(base + warp_token + 15) || SELECTED_BLOCK > 0) {
             UNROLL for (u32 i = 0; i < SPAN / 2; i++) {
                 u32 position = start + i / 4 * 8 + lane % 4 * 2 + i % 2, token = warp_token + i / 2 % 2 * 8 + lane / 4;
-                if (position > base + token) scores[i / 4][i % 4] = LOWEST;
+                token = smaller(token, tokens - 1);
+                if (!sees(a, first.row + token, base + token, position)) scores[i / 4][i % 4] = LOWEST;
             }
         }
         u32 weights[SPAN / 8][2];
@@ -99,9 +102,10 @@ KERNEL {
 
     UNROLL for (u32 t = 0; t < 2; t++) {
         UNROLL for (u32 mask = 1; mask < 4; mask *= 2) totals[t] += exchange(totals[t], mask);
+        if (SINKS) totals[t] += quick_exp2(a.sinks[BLOCK_ID.x] * 1.44269504f - largest[t]);
         u64 token = warp_token + 8 * t + lane / 4;
         float inverse = 1.0f / totals[t];
-        DEVICE uint2* out = (DEVICE uint2*)(a.output + token * QUERY_WIDTH + BLOCK_ID.x * HEAD_SIZE) + lane % 4;
+        DEVICE uint2* out = (DEVICE uint2*)(a.output + token * OUTPUT_WIDTH + BLOCK_ID.x * HEAD_SIZE) + lane % 4;
         UNROLL for (u32 n = 0; n < CHUNKS; n++) {
             uint2 pair = pair_of(bits_of(sums[n][2 * t] * inverse), bits_of(sums[n][2 * t + 1] * inverse));
             if (token < tokens) out[4 * n] = pair;

@@ -1,4 +1,5 @@
-// Adds a token's BRANCHES routed outputs in rank order, then its shared output if there is one, to the residual.
+// Sums a token's BRANCHES routed outputs in rank order, then its shared output if there is one. With ADDS, the output is
+// the residual, and the sum is added to it.
 
 #define DROPPED (~0u)
 
@@ -9,9 +10,12 @@ struct Pick {
 
 struct Arguments {
     DEVICE const uint4* routed;
+    // These three may be null.
+    DEVICE const float* expert_scales;
     DEVICE const uint4* shared_output;
+    DEVICE const float* shared_gates;
     DEVICE const Pick* picks;
-    DEVICE float* residual;
+    DEVICE float* output;
 };
 
 KERNEL {
@@ -25,12 +29,15 @@ KERNEL {
         u64 branch = token * BRANCHES + rank;
         Floats outputs = floats_of(a.routed[branch * (HIDDEN / 4) + quad]);
         if (a.picks[branch].expert == DROPPED) continue;
-        UNROLL for (u32 i = 0; i < 4; i++) sums.at[i] = fma(outputs.at[i], a.picks[branch].weight, sums.at[i]);
+        float weight = a.picks[branch].weight;
+        if (a.expert_scales != nullptr) weight *= a.expert_scales[a.picks[branch].expert];
+        UNROLL for (u32 i = 0; i < 4; i++) sums.at[i] = fma(outputs.at[i], weight, sums.at[i]);
     }
     if (a.shared_output != nullptr) {
         Floats outputs = floats_of(a.shared_output[token * (HIDDEN / 4) + quad]);
-        UNROLL for (u32 i = 0; i < 4; i++) sums.at[i] += outputs.at[i];
+        float weight = a.shared_gates != nullptr ? sigmoid(a.shared_gates[token]) : 1.0f;
+        UNROLL for (u32 i = 0; i < 4; i++) sums.at[i] = fma(outputs.at[i], weight, sums.at[i]);
     }
-    DEVICE float* residual = a.residual + token * HIDDEN + 4 * quad;
-    UNROLL for (u32 i = 0; i < 4; i++) residual[i] = fma(sums.at[i], RESIDUAL_SCALE, residual[i]);
+    DEVICE float* out = a.output + token * HIDDEN + 4 * quad;
+    UNROLL for (u32 i = 0; i < 4; i++) out[i] = ADDS ? fma(sums.at[i], RESIDUAL_SCALE, out[i]) : sums.at[i];
 }

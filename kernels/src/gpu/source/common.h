@@ -54,4 +54,16 @@ INLINE float warp_max(float value) {
     return float_of(key ^ (key >> 31 != 0 ? 0x80000000u : ~0u));
 }
 
+INLINE float sigmoid(float x) { return 1.0f / (1.0f + exp(-x)); }
+INLINE float silu(float x) { return x / (1.0f + exp(-x)); }
+
 INLINE float norm_factor(float squares, u32 length) { return 1.0f / sqrt(squares / (float)length + EPSILON); }
+
+// The whole block calls this, with a float of `partials` for each warp. Every thread gets the same bits.
+INLINE float block_sum(float value, SHARED float* partials, u32 member) {
+    value = warp_sum(value);
+    block_barrier();
+    if (member % 32 == 0) partials[member / 32] = value;
+    block_barrier();
+    return warp_sum(member % 32 < WARPS ? partials[member % 32] : 0.0f);
+}

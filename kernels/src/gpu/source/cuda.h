@@ -9,6 +9,7 @@ typedef unsigned long long u64;
 #define SHARED
 #define THREAD
 #define CONSTANT const
+#define TABLE __device__ const
 #define SHARED_ARRAY(type, name, length) __shared__ __align__(16) type name[length]
 #define INLINE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")

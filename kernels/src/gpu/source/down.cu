@@ -12,15 +12,16 @@ KERNEL {
     SHARED_ARRAY(uint4, staged, INPUT_QUADS);
     SHARED_ARRAY(float, partials, PARTIALS);
     SHARED_ARRAY(float, results, BRANCHES * BLOCK_ROWS);
-    SHARED_ARRAY(float, mixture, BRANCHES);
+    SHARED_ARRAY(float, mixture, TOP_K);
     u32 member = THREAD_ID, lane = member % 32, branch = member / 32 % BRANCHES;
     u32 block_row = BLOCK_ID.y * BLOCK_ROWS, first = member / 32 / BRANCHES * STEPS * ROWS;
 
     // The kernel before this one awaited the router before it admitted this one, so the logits are final.
     if (member < 32) {
-        Pick pick = choose(score_experts(a.logits, a.bias, lane), lane);
+        Pick pick = choose(score_experts(a.logits, a.selection_bias, lane), lane);
+        if (a.expert_scales != nullptr) pick.weight *= a.expert_scales[pick.expert];
         if (lane < BRANCHES) experts[lane] = lane < TOP_K ? pick.expert : EXPERTS;
-        if (lane < BRANCHES) mixture[lane] = lane < TOP_K ? pick.weight : 1.0f;
+        if (lane < TOP_K) mixture[lane] = pick.weight;
     }
     block_barrier();
     Stream stream = {tile_at(a, experts[branch]), block_row + first, ROWS, member, ring};
@@ -30,7 +31,8 @@ KERNEL {
 
     u32 own_row = block_row + member;
     bool writes = member < BLOCK_ROWS && own_row < a.rows;
-    float residual = writes ? a.output[own_row] : 0.0f;
+    float residual = ADDS && writes ? a.output[own_row] : 0.0f;
+    float shared_weight = a.shared_gate != nullptr ? sigmoid(*a.shared_gate) : 1.0f;
     convert_row(a.input, a.norm, staged, partials, member);
     block_barrier();
     Operands operands;
@@ -45,8 +47,12 @@ KERNEL {
 
     if (writes) {
         float sum = 0.0f;
-        UNROLL for (u32 i = 0; i < BRANCHES; i++) sum = fma(results[i * BLOCK_ROWS + member], mixture[i], sum);
-        if (a.shared_output != nullptr) sum += a.shared_output[own_row];
-        a.output[own_row] = fma(sum, RESIDUAL_SCALE, residual);
+        UNROLL for (u32 i = 0; i < BRANCHES; i++) {
+            float output = results[i * BLOCK_ROWS + member];
+            if (BIASED) output += tile_at(a, experts[i]).bias[own_row];
+            sum = fma(output, i < TOP_K ? mixture[i % TOP_K] : shared_weight, sum);
+        }
+        if (a.shared_output != nullptr) sum = fma(a.shared_output[own_row], shared_weight, sum);
+        a.output[own_row] = ADDS ? fma(sum, RESIDUAL_SCALE, residual) : sum;
     }
 }

@@ -6,15 +6,24 @@
 #define F16 1
 #define BF16 30
 #define Q4_0 2
+#define Q4_1 3
 #define Q5_0 6
+#define Q5_1 7
 #define Q8_0 8
 #define Q2_K 10
 #define Q3_K 11
 #define Q4_K 12
 #define Q5_K 13
 #define Q6_K 14
+#define IQ2_XXS 16
+#define IQ2_XS 17
+#define IQ3_XXS 18
 #define IQ4_NL 20
+#define IQ3_S 21
+#define IQ2_S 22
 #define IQ4_XS 23
+#define MXFP4 39
+#define Q2_0 42
 
 #define QUANTIZED (BLOCK_LEN > 1)
 #define ROW_BYTES (COLUMNS / BLOCK_LEN * BLOCK_BYTES)
@@ -29,6 +38,7 @@
 
 INLINE u32 weight_byte(Bytes at) { return LOAD_WEIGHTS(u8, at); }
 INLINE u32 weight_short(Bytes at) { return LOAD_WEIGHTS(u16, at); }
+INLINE u32 weight_word(Bytes at) { return weight_short(at) | weight_short(at + 2) << 16; }
 INLINE uint2 weight_pair(Bytes at) { return LOAD_WEIGHTS(uint2, at); }
 INLINE uint4 weight_quad(Bytes at) { return LOAD_WEIGHTS(uint4, at); }
 
@@ -48,12 +58,12 @@ struct Piece {
 INLINE Words aligned(Bytes at) { return words_of(weight_quad(at)); }
 INLINE float factor(Bytes at) { return widen(weight_short(at)); }
 
-// 16 bytes at any even address, cut from the words that hold them, less their first `dropped` bits.
+// 16 bytes at any address, cut from the words that hold them, less their first `dropped` bits.
 // Only a copy has padding for a fifth word that holds none of them.
 INLINE Words unaligned(Bytes at, u32 dropped = 0) {
-    u32 skew = (u32)(u64)at & 2, held[5];
+    u32 skew = (u32)(u64)at & (BLOCK_BYTES % 2 == 0 ? 2 : 3), held[5];
     UNROLL for (u32 i = 0; i < 5; i++) {
-        held[i] = LOAD_WEIGHTS(u32, at - skew + (i < 4 || STAGES > 0 ? 4 * i : 12 + 2 * skew));
+        held[i] = LOAD_WEIGHTS(u32, at - skew + (i < 4 || STAGES > 0 ? 4 * i : 12 + (skew + 3) / 4 * 4));
     }
     Words words;
     UNROLL for (u32 i = 0; i < 4; i++) words.at[i] = funnel(held[i], held[i + 1], 8 * skew + dropped);
@@ -92,16 +102,51 @@ INLINE Run with_offset(Words codes, float scale, float offset) {
 
 INLINE Run centred(Words codes, float scale, float zero) { return with_offset(codes, scale, scale * -zero); }
 
-// The sixteen levels of the IQ4 formats, plus 128.
-INLINE Words levels(Words indices) {
+// Replaces each byte, which is below 16, with its entry in `table`.
+INLINE Words looked_up(Words indices, uint4 table) {
     UNROLL for (u32 i = 0; i < 4; i++) {
         u32 index = indices.at[i], pairs = (index | index >> 4) & 0x00770077u, selector = pairs | pairs >> 8;
         u32 upper = (index >> 3 & 0x01010101u) * 255;
-        indices.at[i] = (pick_bytes(0x3f2d1801u, 0x766a5d4fu, selector) & ~upper) |
-                        (pick_bytes(0xa6998d81u, 0xf1d9c5b5u, selector) & upper);
+        indices.at[i] = (pick_bytes(table.x, table.y, selector) & ~upper) |
+                        (pick_bytes(table.z, table.w, selector) & upper);
     }
     return indices;
 }
+
+// The sixteen levels of the IQ4 formats, plus 128.
+INLINE Words levels(Words indices) {
+    return looked_up(indices, quad_of(0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u));
+}
+
+// Puts bit j of `flags` at bit `to` of byte j. The product spreads a nibble over four bytes.
+INLINE Words with_flags(Words codes, u32 flags, u32 to) {
+    UNROLL for (u32 i = 0; i < 4; i++) codes.at[i] |= ((flags >> 4 * i & 15) * 0x00204081u & 0x01010101u) << to;
+    return codes;
+}
+
+#if HAS_BOOK
+// The tables of codes are those of format/grids.rs: for each level its code, then that of its negative.
+
+// Two runs of seven signs, each completed by the one that makes its negatives even.
+INLINE u32 with_eighths(u32 first, u32 second) {
+    u32 signs = (first & 127) | (second & 127) << 8, parity = signs;
+    UNROLL for (u32 distance = 4; distance > 0; distance /= 2) parity ^= parity << distance;
+    return signs | (parity & 0x8080u);
+}
+
+INLINE Run iq2_run(Bytes block, u32 first, u32 second, u32 signs, u32 scale) {
+    Words entries = {{BOOK[first], BOOK[first] >> 4, BOOK[second], BOOK[second] >> 4}};
+    Words codes = looked_up(with_flags(field(entries, 0, 4, 0), signs, 3), quad_of(0x00564433u, 0, 0x00001223u, 0));
+    return centred(codes, factor(block) * fma((float)(scale & 15), 0.25f, 0.125f), 43.0f);
+}
+
+// The entries for the four bytes of `low`, each with its bit of `ninths` on top.
+INLINE Words iq3_levels(u32 low, u32 ninths) {
+    Words entries;
+    UNROLL for (u32 i = 0; i < 4; i++) entries.at[i] = BOOK[(low >> 8 * i & 255) | (ninths >> i & 1) << 8];
+    return entries;
+}
+#endif
 
 // One side of piece `piece` of `block`. The two sides repeat loads, which the compiler merges.
 INLINE Run read_run(Bytes block, u32 piece, u32 side) {
@@ -109,11 +154,57 @@ INLINE Run read_run(Bytes block, u32 piece, u32 side) {
     // A factor, then 32 nibbles.
     return centred(field(unaligned(block + 2), 4 * side, 4, 0), factor(block), 8.0f);
 #elif FORMAT == Q5_0
-    // A factor, a word of fifth bits, then 32 nibbles. The product puts bit j of a nibble at bit 4 of byte j.
-    Words codes = field(unaligned(block + 6), 4 * side, 4, 0);
-    u32 fifths = weight_short(block + 2 + 2 * side);
-    UNROLL for (u32 i = 0; i < 4; i++) codes.at[i] |= (fifths >> 4 * i & 15) * 0x02040810u & 0x10101010u;
-    return centred(codes, factor(block), 16.0f);
+    // A factor, a word of fifth bits, then 32 nibbles.
+    Words low = field(unaligned(block + 6), 4 * side, 4, 0);
+    return centred(with_flags(low, weight_short(block + 2 + 2 * side), 4), factor(block), 16.0f);
+#elif FORMAT == Q4_1
+    // A factor, an offset, then 32 nibbles.
+    return with_offset(field(unaligned(block + 4), 4 * side, 4, 0), factor(block), factor(block + 2));
+#elif FORMAT == Q5_1
+    // A factor, an offset, a word of fifth bits, then 32 nibbles.
+    Words low = field(unaligned(block + 8), 4 * side, 4, 0);
+    return with_offset(with_flags(low, weight_short(block + 4 + 2 * side), 4), factor(block), factor(block + 2));
+#elif FORMAT == Q2_0
+    // A factor, then 64 2-bit codes in their order.
+    u32 packed = weight_word(block + 2 + 8 * piece + 4 * side);
+    Words codes;
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        u32 pairs = (packed >> 8 * i & 255) * 0x1001u;
+        codes.at[i] = (pairs | pairs << 6) & 0x03030303u;
+    }
+    return centred(codes, factor(block), 1.0f);
+#elif FORMAT == MXFP4
+    // The exponent of an FP32 scale, then 32 nibbles. The table holds twice the values of FP4, plus 12.
+    uint4 table = quad_of(0x0f0e0d0cu, 0x18141210u, 0x090a0b0cu, 0x00040608u);
+    Words codes = looked_up(field(unaligned(block + 1), 4 * side, 4, 0), table);
+    return centred(codes, float_of(weight_byte(block) << 23) * 0.5f, 12.0f);
+#elif FORMAT == IQ2_XXS
+    // A factor, then for each piece: four indices, and a word of 28 signs and a 4-bit scale.
+    u32 indices = weight_short(block + 2 + 8 * piece + 2 * side), rest = weight_word(block + 6 + 8 * piece);
+    u32 signs = with_eighths(rest >> 14 * side, rest >> (14 * side + 7));
+    return iq2_run(block, indices & 255, indices >> 8, signs, rest >> 28);
+#elif FORMAT == IQ2_XS
+    // A factor, 32 shorts of a 9-bit index and seven signs each, then sixteen 4-bit scales.
+    u32 shorts = weight_word(block + 2 + 8 * piece + 4 * side), scale = weight_byte(block + 66 + piece) >> 4 * side;
+    return iq2_run(block, shorts & 511, shorts >> 16 & 511, with_eighths(shorts >> 9, shorts >> 25), scale);
+#elif FORMAT == IQ2_S
+    // A factor, the low bytes of 32 indices, 256 signs, the indices' upper two bits, then sixteen 4-bit scales.
+    u32 low = weight_short(block + 2 + 4 * piece + 2 * side), high = weight_byte(block + 66 + piece) >> 4 * side;
+    u32 signs = weight_short(block + 34 + 4 * piece + 2 * side), scale = weight_byte(block + 74 + piece) >> 4 * side;
+    return iq2_run(block, (low & 255) | (high & 3) << 8, low >> 8 | (high & 12) << 6, signs, scale);
+#elif FORMAT == IQ3_XXS
+    // A factor, 64 indices, then for each piece a word of 28 signs and a 4-bit scale.
+    u32 rest = weight_word(block + 66 + 4 * piece), signs = with_eighths(rest >> 14 * side, rest >> (14 * side + 7));
+    Words indices = with_flags(iq3_levels(weight_word(block + 2 + 8 * piece + 4 * side), 0), signs, 3);
+    Words codes = looked_up(indices, quad_of(0x2d292521u, 0x3e393531u, 0x1115191du, 0x0005090du));
+    return centred(codes, factor(block) * ((float)(rest >> 28) + 0.5f), 31.0f);
+#elif FORMAT == IQ3_S
+    // A factor, the low bytes of 64 indices, their ninth bits, 256 signs, then eight 4-bit scales.
+    u32 ninths = weight_byte(block + 66 + piece) >> 4 * side, signs = weight_short(block + 74 + 4 * piece + 2 * side);
+    Words indices = with_flags(iq3_levels(weight_word(block + 2 + 8 * piece + 4 * side), ninths), signs, 3);
+    Words codes = looked_up(indices, quad_of(0x0b0a0908u, 0x0f0e0d0cu, 0x04050607u, 0x00010203u));
+    u32 scale = weight_byte(block + 106 + piece / 2) >> piece % 2 * 4 & 15;
+    return centred(codes, factor(block) * (float)(2 + 4 * scale), 7.5f);
 #elif FORMAT == Q8_0
     // A factor, then 32 signed bytes.
     Words codes = unaligned(block + 2 + 16 * side);

@@ -1,36 +1,42 @@
 // Joins the runs of attend_split.cu. A block takes one head of one token, and warp w runs w, w + WARPS and so on.
 
-#define PER_LANE CEIL_DIV(HEAD_SIZE, 32)
+#define PER_LANE CEIL_DIV(VALUE_SIZE, 32)
 
 KERNEL {
     SHARED_ARRAY(float, merged, WARPS * PART);
     admit_next();
     await_inputs();
-    u32 lane = THREAD_ID % 32, warp = THREAD_ID / 32, runs = a.tokens[BLOCK_ID.x].position / RUN + 1;
+    u32 lane = THREAD_ID % 32, warp = THREAD_ID / 32, last = a.tokens[BLOCK_ID.x].position;
+    u32 runs = last / RUN - earliest(last) / RUN + 1;
     DEVICE const float* parts = a.parts + (BLOCK_ID.x * HEADS + BLOCK_ID.y) * a.runs * PART;
     float largest = LOWEST, total = 0.0f, sums[PER_LANE];
     UNROLL for (u32 i = 0; i < PER_LANE; i++) sums[i] = 0.0f;
     for (u32 run = warp; run < runs; run += WARPS) {
         DEVICE const float* part = parts + run * PART;
-        float next = fmax(largest, part[HEAD_SIZE]), kept = exp(largest - next), added = exp(part[HEAD_SIZE] - next);
-        largest = next, total = fma(part[HEAD_SIZE + 1], added, total * kept);
+        float next = fmax(largest, part[VALUE_SIZE]), kept = exp(largest - next), added = exp(part[VALUE_SIZE] - next);
+        largest = next, total = fma(part[VALUE_SIZE + 1], added, total * kept);
         UNROLL for (u32 i = 0; i < PER_LANE; i++) {
-            sums[i] = fma(part[smaller(32 * i + lane, HEAD_SIZE - 1)], added, sums[i] * kept);
+            sums[i] = fma(part[smaller(32 * i + lane, VALUE_SIZE - 1)], added, sums[i] * kept);
         }
     }
     UNROLL for (u32 i = 0; i < PER_LANE; i++) {
-        if (32 * i + lane < HEAD_SIZE) merged[warp * PART + 32 * i + lane] = sums[i];
+        if (32 * i + lane < VALUE_SIZE) merged[warp * PART + 32 * i + lane] = sums[i];
     }
-    if (lane == 0) merged[warp * PART + HEAD_SIZE] = largest, merged[warp * PART + HEAD_SIZE + 1] = total;
+    if (lane == 0) merged[warp * PART + VALUE_SIZE] = largest, merged[warp * PART + VALUE_SIZE + 1] = total;
     block_barrier();
 
     if (warp >= PER_LANE) return;
     // Lane w works out the share of warp w.
     SHARED const float* own = merged + lane % WARPS * PART;
-    float share = exp(own[HEAD_SIZE] - warp_max(own[HEAD_SIZE]));
-    float sum = 0.0f, all = warp_sum(lane < WARPS ? share * own[HEAD_SIZE + 1] : 0.0f);
-    UNROLL for (u32 w = 0; w < WARPS; w++) {
-        sum = fma(merged[w * PART + smaller(THREAD_ID, HEAD_SIZE - 1)], float_of(shuffle(bits_of(share), w)), sum);
+    largest = warp_max(own[VALUE_SIZE]);
+    float share = exp(own[VALUE_SIZE] - largest), all = warp_sum(lane < WARPS ? share * own[VALUE_SIZE + 1] : 0.0f);
+    if (SINKS) all += exp(a.sinks[BLOCK_ID.y] - largest);
+    UNROLL for (u32 first = 0; first < VALUE_SIZE; first += THREADS) {
+        u32 i = first + THREAD_ID;
+        float sum = 0.0f;
+        UNROLL for (u32 w = 0; w < WARPS; w++) {
+            sum = fma(merged[w * PART + smaller(i, VALUE_SIZE - 1)], float_of(shuffle(bits_of(share), w)), sum);
+        }
+        if (i < VALUE_SIZE) a.output[(u64)BLOCK_ID.x * OUTPUT_WIDTH + BLOCK_ID.y * VALUE_SIZE + i] = sum / all;
     }
-    if (THREAD_ID < HEAD_SIZE) a.output[(u64)BLOCK_ID.x * QUERY_WIDTH + BLOCK_ID.y * HEAD_SIZE + THREAD_ID] = sum / all;
 }

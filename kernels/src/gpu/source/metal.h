@@ -5,6 +5,7 @@ using metal::exp;
 using metal::fabs;
 using metal::fma;
 using metal::fmax;
+using metal::log;
 using metal::sqrt;
 
 // Only the explicit `fma` calls may fuse, so that every specialization of a sum has the same bits.
@@ -19,6 +20,7 @@ typedef ulong u64;
 #define SHARED threadgroup
 #define THREAD thread
 #define CONSTANT constant
+#define TABLE constant
 #define SHARED_ARRAY(type, name, length) threadgroup type name[length]
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")

@@ -3,14 +3,17 @@
 // TILES_DIRECT: consecutive tokens and one matrix.
 // TILES_LISTED: the host's list of experts and of the branches routed to them. A branch is `token * TOP_K + rank`.
 // TILES_PICKED: one token. The list holds every expert, then the shared one, and the router's logits pick from it.
+// TILES_HEADS: as TILES_DIRECT, for each of HEADS matrices. A row is `token * HEADS + head`.
 #define TILES_DIRECT 0
 #define TILES_LISTED 1
 #define TILES_PICKED 2
+#define TILES_HEADS 3
 
+// With BIASED, a product includes its bias.
 // THEN_STORE: output = scale * product.
 // THEN_ADD: output += scale * product.
-// THEN_GATE: output = silu(product) * the product with `up`. The two matrices take turns as the product's rows.
-// THEN_UP: output = silu(output) * product, for a gate and an up matrix of different formats.
+// THEN_GATE: output = gated(product, the product with `up`). The two matrices take turns as the product's rows.
+// THEN_UP: output = gated(output, product), for a gate and an up matrix of different formats.
 #define THEN_STORE 0
 #define THEN_ADD 1
 #define THEN_GATE 2
@@ -20,12 +23,16 @@
 struct Tile {
     Bytes weights;
     Bytes up;
+    DEVICE const float* bias;
+    DEVICE const float* up_bias;
     u32 first, count;
 };
 
 struct Arguments {
     Bytes weights;
     Bytes up;
+    DEVICE const float* bias;
+    DEVICE const float* up_bias;
     DEVICE const uint4* input;
     DEVICE const uint4* norm;
     DEVICE float* output;
@@ -33,22 +40,27 @@ struct Arguments {
     DEVICE const Tile* tiles;
     DEVICE const u32* order;
     DEVICE const float* logits;
-    DEVICE const float* bias;
+    DEVICE const float* selection_bias;
+    // For down.cu. Each may be null.
     DEVICE const float* shared_output;
+    DEVICE const float* shared_gate;
+    DEVICE const float* expert_scales;
 };
 
 INLINE Tile tile_at(CONSTANT Arguments& a, u32 index) {
-#if TILES != TILES_DIRECT
-    Tile tile = {a.tiles[index].weights, a.tiles[index].up, a.tiles[index].first, a.tiles[index].count};
+#if TILES == TILES_LISTED || TILES == TILES_PICKED
+    DEVICE const Tile* at = a.tiles + index;
+    Tile tile = {at->weights, at->up, BIASED ? at->bias : nullptr, BIASED ? at->up_bias : nullptr, at->first, at->count};
 #else
-    Tile tile = {a.weights, a.up, index * TOKENS, smaller((u32)a.tokens - index * TOKENS, TOKENS)};
+    u32 head = index % HEADS, first = index / HEADS * TOKENS, count = smaller((u32)a.tokens - first, TOKENS);
+    Tile tile = {a.weights + head * a.rows * ROW_BYTES, a.up, a.bias, a.up_bias, first * HEADS + head, count};
 #endif
     return tile;
 }
 
 // Tokens past the end of a tile, and rows past the end of a matrix, repeat the last one.
 INLINE u32 output_row(CONSTANT Arguments& a, Tile tile, u32 token) {
-    u32 index = tile.first + smaller(token, tile.count - 1);
+    u32 index = tile.first + smaller(token, tile.count - 1) * HEADS;
     return TILES == TILES_LISTED ? a.order[index] : index;
 }
 
@@ -61,12 +73,20 @@ INLINE Bytes weight_row(CONSTANT Arguments& a, Tile tile, u32 row) {
     return matrix + (u64)smaller(row / MATRICES, (u32)a.rows - 1) * ROW_BYTES;
 }
 
-INLINE float swiglu(float gate, float up) { return gate / (1.0f + exp(-gate)) * up; }
+// NONLINEARITY counts as `Nonlinearity` does in shape.rs.
+INLINE float gated(float gate, float up) {
+    if (NONLINEARITY == 0) return silu(gate) * up;
+    if (NONLINEARITY == 1) return gate * sigmoid(1.595769f * gate * (1.0f + 0.044715f * gate * gate)) * up;
+    gate = gate > 7.0f ? 7.0f : gate;
+    return gate * sigmoid(1.702f * gate) * ((up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up) + 1.0f);
+}
 
-INLINE void deliver(CONSTANT Arguments& a, DEVICE float* out, float product, float up) {
+// `out` is the token's row.
+INLINE void deliver(CONSTANT Arguments& a, Tile tile, DEVICE float* out, u32 row, float product, float up) {
     float scale = float_of((u32)a.scale_bits);
-    if (THEN == THEN_STORE) *out = product * scale;
-    if (THEN == THEN_ADD) *out = fma(product, scale, *out);
-    if (THEN == THEN_GATE) *out = swiglu(product, up);
-    if (THEN == THEN_UP) *out = swiglu(*out, product);
+    if (BIASED) product += tile.bias[row];
+    if (THEN == THEN_STORE) out[row] = product * scale;
+    if (THEN == THEN_ADD) out[row] = fma(product, scale, out[row]);
+    if (THEN == THEN_GATE) out[row] = gated(product, BIASED ? up + tile.up_bias[row] : up);
+    if (THEN == THEN_UP) out[row] = gated(out[row], product);
 }

@@ -13,5 +13,5 @@ KERNEL {
     operands.inputs[0] = a.input + input_row(a, tile, 0) * INPUT_QUADS;
     operands.first_run = 0;
     Sums sums = dot_share(operands, 0);
-    deliver(a, a.output + output_row(a, tile, 0) * a.output_stride + row, sums.at[0], sums.at[MATRICES - 1]);
+    deliver(a, tile, a.output + output_row(a, tile, 0) * a.output_stride, row, sums.at[0], sums.at[MATRICES - 1]);
 }

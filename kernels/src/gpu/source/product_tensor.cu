@@ -93,12 +93,12 @@ KERNEL {
             u32 column = (BLOCK_ID.y * 128 + first_row + 8 * n + lane % 4 * 2) / MATRICES;
             float even = sums[m / 2][n][m % 2 * 2] * scale, odd = sums[m / 2][n][m % 2 * 2 + 1] * scale;
             if (column >= a.rows) continue;
-            if (THEN == THEN_STORE) {
+            if (THEN == THEN_STORE && !BIASED) {
                 float by = float_of((u32)a.scale_bits);
                 *(DEVICE uint2*)(out + column) = pair_of(bits_of(even * by), bits_of(odd * by));
             } else {
-                deliver(a, out + column, even, odd);
-                if (MATRICES == 1) deliver(a, out + column + 1, odd, odd);
+                deliver(a, tile, out, column, even, odd);
+                if (MATRICES == 1) deliver(a, tile, out, column + 1, odd, odd);
             }
         }
     }

@@ -20,7 +20,7 @@ KERNEL {
     Tile tile = tile_at(a, TILES == TILES_PICKED ? EXPERTS : BLOCK_ID.x);
     Stream stream = {tile, block_row + member / LANES * ROWS, TEAMS * ROWS, member, ring};
     if (TILES != TILES_PICKED || BLOCK_ID.x == TOP_K) open_stream(a, stream);
-    if (TILES == TILES_DIRECT) await_inputs();
+    if (TILES == TILES_DIRECT || TILES == TILES_HEADS) await_inputs();
     if (TILES != TILES_PICKED) admit_next();
 
     Operands operands;
@@ -40,11 +40,11 @@ KERNEL {
     SHARED_ARRAY(u32, expert, 1);
     if (member < 32 && BLOCK_ID.y == 0) {
         prefetch((Bytes)a.tiles, sizeof(Tile) * EXPERTS, lane);
-        if (a.bias != nullptr) prefetch((Bytes)a.bias, 4 * EXPERTS, lane);
+        if (a.selection_bias != nullptr) prefetch((Bytes)a.selection_bias, 4 * EXPERTS, lane);
     }
     await_inputs();
     if (member < 32 && BLOCK_ID.x < TOP_K) {
-        Pick pick = choose(score_experts(a.logits, a.bias, lane), lane);
+        Pick pick = choose(score_experts(a.logits, a.selection_bias, lane), lane);
         if (lane == BLOCK_ID.x) expert[0] = pick.expert;
     }
     block_barrier();
@@ -74,6 +74,7 @@ KERNEL {
     for (u32 index = member * MATRICES; index < tile.count * BLOCK_ROWS; index += THREADS * MATRICES) {
         u32 token = index / BLOCK_ROWS, row = (block_row + index % BLOCK_ROWS) / MATRICES;
         float product = team_sum(results, index), up = team_sum(results, index + MATRICES - 1);
-        if (row < a.rows) deliver(a, a.output + output_row(a, tile, token) * a.output_stride + row, product, up);
+        DEVICE float* out = a.output + output_row(a, tile, token) * a.output_stride;
+        if (row < a.rows) deliver(a, stream.tile, out, row, product, up);
     }
 }

@@ -23,7 +23,7 @@ INLINE Scores score_experts(DEVICE const volatile float* logits, DEVICE const fl
         scores.ranking[i] = expert < EXPERTS && bias != nullptr ? bias[expert] : 0.0f;
     }
 #if SIGMOID
-    UNROLL for (u32 i = 0; i < EXPERTS_PER_LANE; i++) scores.plain[i] = 1.0f / (1.0f + exp(-scores.plain[i]));
+    UNROLL for (u32 i = 0; i < EXPERTS_PER_LANE; i++) scores.plain[i] = sigmoid(scores.plain[i]);
 #else
     float largest = LOWEST, total = 0.0f;
     UNROLL for (u32 i = 0; i < EXPERTS_PER_LANE; i++) largest = fmax(largest, scores.plain[i]);
@@ -36,6 +36,32 @@ INLINE Scores score_experts(DEVICE const volatile float* logits, DEVICE const fl
     return scores;
 }
 
+#define GROUP_SIZE (EXPERTS / GROUPS)
+
+// Lowers the keys of the experts that are not in the best USED_GROUPS groups. Lane g ranks group g.
+INLINE void keep_best_groups(THREAD u32* keys, Scores scores, u32 lane) {
+    float worth = LOWEST;
+    for (u32 group = 0; group < GROUPS; group++) {
+        float first = LOWEST, second = LOWEST;
+        UNROLL for (u32 i = 0; i < EXPERTS_PER_LANE; i++) {
+            float key = (32 * i + lane) / GROUP_SIZE == group ? scores.ranking[i] : LOWEST;
+            second = fmax(second, key < first ? key : first), first = fmax(first, key);
+        }
+        float best = warp_max(first);
+        u32 holder = warp_largest(first == best ? lane : 0);
+        float next = warp_max(lane == holder ? second : first);
+        if (lane == group) worth = SIGMOID && GROUP_SIZE > 1 ? best + next : best;
+    }
+    u32 rank = 0;
+    for (u32 group = 0; group < GROUPS; group++) {
+        u32 other = shuffle(sort_key(worth), group);
+        if (other > sort_key(worth) || (other == sort_key(worth) && group < lane)) rank++;
+    }
+    UNROLL for (u32 i = 0; i < EXPERTS_PER_LANE; i++) {
+        if (shuffle(rank, (32 * i + lane) / GROUP_SIZE % 32) >= USED_GROUPS) keys[i] = smaller(keys[i], 1);
+    }
+}
+
 // Lane r gets the pick of rank r. Of equal experts, the earlier wins.
 INLINE Pick choose(Scores scores, u32 lane) {
     // A key of 0 marks an expert that is taken, or that does not exist.
@@ -43,6 +69,7 @@ INLINE Pick choose(Scores scores, u32 lane) {
     UNROLL for (u32 i = 0; i < EXPERTS_PER_LANE; i++) {
         keys[i] = 32 * i + lane < EXPERTS ? larger(sort_key(scores.ranking[i]), 1) : 0;
     }
+    if (GROUPS > 1) keep_best_groups(keys, scores, lane);
     Pick pick = {0, 0.0f};
     float total = 0.0f;
     UNROLL for (u32 rank = 0; rank < TOP_K; rank++) {

@@ -1,0 +1,74 @@
+//! The launches of the small operations on rows.
+
+use super::arguments::{MapArguments, Operand};
+use super::kernel::{Kernel, Program};
+use super::state::Gpu;
+use crate::{Buffer, Map, Result, View};
+
+const THREADS: usize = 256;
+
+/// The values are those of the `MAP_` macros in map.cu.
+fn number(map: Map) -> usize {
+    match map {
+        Map::Copy => 0,
+        Map::Silu { .. } => 1,
+        Map::Add { .. } => 2,
+        Map::SigmoidGate(_) => 3,
+        Map::SiluGate(_) => 4,
+        Map::Inject { .. } => 5,
+        Map::Blend(_) => 6,
+        Map::Norm(_) => 7,
+        Map::Unit => 8,
+        Map::Match(_) => 9,
+    }
+}
+
+impl Gpu {
+    fn operand(&self, view: View) -> Result<Operand> {
+        let [stride, step, runs, len] = [view.stride, view.step, view.runs, view.len].map(|count| count as u32);
+        Ok(Operand { values: self.start_of(view)?, stride, step, runs, len })
+    }
+
+    fn launch_map(&mut self, map: Map, tokens: usize, arguments: MapArguments) -> Result<()> {
+        // A sum over a run needs all of it in one block.
+        let sums = matches!(map, Map::Norm(_) | Map::Unit | Map::Match(_));
+        let slices = if sums { 1 } else { (arguments.from.len as usize).div_ceil(THREADS) };
+        let kernel = Kernel::new(Program::Map, THREADS).with(&[("MAP", number(map))]);
+        self.queue.launch(kernel, [tokens, arguments.to.runs as usize, slices], arguments)
+    }
+
+    pub(super) fn run_map(&mut self, map: Map, from: View, to: View) -> Result<()> {
+        map.check(from, to, |buffer| self.widths[buffer as usize])?;
+        let mut arguments =
+            MapArguments { to: self.operand(to)?, from: self.operand(from)?, ..MapArguments::default() };
+        arguments.gates = self.operand(map.gates().unwrap_or(from))?;
+        match map {
+            Map::Norm(Some(weights)) => {
+                arguments.weights = self.address(weights)?;
+                arguments.weight_count = weights.floats().len() as u32;
+            }
+            Map::Silu { scale } | Map::Add { scale } | Map::Inject { scale, .. } => {
+                arguments.scale_bits = scale.to_bits()
+            }
+            _ => {}
+        }
+        if to.buffer == Buffer::Normed {
+            self.norm = 0;
+            self.converted = None;
+        }
+        self.launch_map(map, self.batch.tokens(), arguments)
+    }
+
+    /// Brings the wanted rows together. Blocks run in any order, so the rows go by way of another buffer.
+    pub(super) fn gather_wanted(&mut self, view: View) -> Result<()> {
+        let wanted = self.batch.segments.iter().map(|segment| segment.wanted).sum();
+        if wanted == self.batch.tokens() {
+            return Ok(());
+        }
+        let rows = self.operand(view.buffer.rows(view.stride))?;
+        let apart = Operand { values: self.buffers.converted, ..rows };
+        let plain = MapArguments { gates: rows, ..MapArguments::default() };
+        self.launch_map(Map::Copy, wanted, MapArguments { from: rows, to: apart, tokens: self.step.wanted, ..plain })?;
+        self.launch_map(Map::Copy, wanted, MapArguments { from: apart, to: rows, ..plain })
+    }
+}

@@ -1,0 +1,67 @@
+//! The launches of the operations that have a recurrent state.
+
+use super::arguments::StateArguments;
+use super::kernel::{Kernel, Program};
+use super::state::Gpu;
+use crate::{Buffer, Convolution, DeltaNet, PageKind, Result, View};
+
+const THREADS: usize = 128;
+/// The tokens that a block convolves.
+const SLICE: usize = 16;
+
+impl Gpu {
+    /// `blocks` gives the rest of the grid, from the length of the longest stretch.
+    fn for_stretches(
+        &mut self,
+        kernel: Kernel,
+        arguments: StateArguments,
+        blocks: impl Fn(usize) -> [usize; 2],
+    ) -> Result<()> {
+        for (list, stretches) in self.batch.stretches().into_iter().zip(self.step.stretches) {
+            let [y, z] = blocks(list.iter().map(|stretch| stretch.rows.len()).max().unwrap_or(0));
+            self.queue.launch(kernel.clone(), [list.len(), y, z], StateArguments { stretches, ..arguments })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn convolution(&mut self, convolution: Convolution, from: View, to: Buffer) -> Result<()> {
+        convolution.check(from, self.pages.bytes[PageKind::State as usize] / size_of::<f32>())?;
+        let Convolution { shape, weights, place } = convolution;
+        let kernel = Kernel::new(Program::Convolve, THREADS).with(&[
+            ("CHANNELS", shape.channels),
+            ("TAPS", shape.taps),
+            ("DILATION", shape.dilation),
+            ("INPUT_STRIDE", from.stride),
+            ("WEIGHTED", weights.is_some().into()),
+            ("SLICE", SLICE),
+        ]);
+        let arguments = StateArguments {
+            input: self.start_of(from)?,
+            weights: self.address_of(weights)?,
+            output: self.start_of(to.rows(shape.channels))?,
+            place: place as u64,
+            ..StateArguments::default()
+        };
+        self.for_stretches(kernel, arguments, |tokens| [shape.channels.div_ceil(THREADS), tokens.div_ceil(SLICE)])
+    }
+
+    pub(super) fn delta_rule(&mut self, layer: usize, net: &DeltaNet) -> Result<()> {
+        let shape = *self.shape.delta_net(layer)?;
+        let kernel = Kernel::new(Program::Recur, THREADS).with(&[
+            ("KEY_HEADS", shape.key_heads),
+            ("VALUE_HEADS", shape.value_heads),
+            ("HEAD_SIZE", shape.head_size),
+            ("GROUPED", shape.is_grouped.into()),
+        ]);
+        let arguments = StateArguments {
+            input: self.buffers[Buffer::Wide],
+            qkv: self.buffers[Buffer::Qkv],
+            weights: self.address(&net.rates)?,
+            alpha_bias: self.address(&net.alpha_bias)?,
+            output: self.buffers[Buffer::Attended],
+            place: self.shape.state_place(layer).matrices as u64,
+            ..StateArguments::default()
+        };
+        self.for_stretches(kernel, arguments, |_| [shape.value_heads, shape.head_size * 8 / THREADS])
+    }
+}
