@@ -28,16 +28,17 @@ impl ExpertRunner {
         ExpertRunner { model, store, trace: None, trace_depth: prefetch.max(1), lent: 0, rows: Vec::new() }
     }
 
-    /// Whether [`ExpertRunner::begin`] would give up slots, or take them back. No kernel may then be running.
+    /// Whether [`ExpertRunner::lend`] would give up slots, or take them back. No kernel may then be running.
     pub fn would_lend(&self, lent: usize) -> bool {
         self.store.is_some() && lent != self.lent
     }
 
-    pub fn begin(&mut self, rows: Vec<Row>, lent: usize, recorder: &mut Recorder) {
-        if let Some(store) = self.store.as_mut().filter(|_| lent != self.lent) {
-            store.lend(lent, recorder);
-            self.lent = lent;
-        }
+    pub fn lend(&mut self, lent: usize, recorder: &mut Recorder) {
+        self.store.iter_mut().for_each(|store| store.lend(lent, recorder));
+        self.lent = lent;
+    }
+
+    pub fn begin(&mut self, rows: Vec<Row>) {
         if let Some(trace) = &mut self.trace {
             let alike = rows.chunk_by(|a, b| (a.is_decode, a.is_wanted) == (b.is_decode, b.is_wanted));
             let stretch =
@@ -45,7 +46,7 @@ impl ExpertRunner {
             let ids = rows.iter().map(|row| row.token).collect();
             trace.batches.push(Batch {
                 tokens: rows.len(),
-                lent,
+                lent: self.lent,
                 ids,
                 stretches: alike.map(stretch).collect(),
                 ..Batch::default()

@@ -10,6 +10,7 @@ mod pages;
 mod pass;
 mod plan;
 mod report;
+mod saved;
 mod segment;
 mod sequence;
 mod session;

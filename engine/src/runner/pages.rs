@@ -12,7 +12,7 @@ pub type Returns = Arc<Mutex<Vec<(PageKind, usize)>>>;
 
 /// Sequences that were forked share one through an `Arc`, as do a sequence's checkpoints.
 pub struct Page {
-    kind: PageKind,
+    pub kind: PageKind,
     pub number: usize,
     returns: Returns,
 }

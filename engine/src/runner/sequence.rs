@@ -21,12 +21,12 @@ pub trait Observer: Send {
 
 /// What the layers that do not keep all positions hold after `len` tokens.
 #[derive(Clone, Default)]
-struct Recent {
-    len: usize,
+pub(super) struct Recent {
+    pub len: usize,
     /// The pages of the layers with a window, from the sequence's page `first` on.
-    window: Vec<Arc<Page>>,
-    first: usize,
-    state: Option<Arc<Page>>,
+    pub window: Vec<Arc<Page>>,
+    pub first: usize,
+    pub state: Option<Arc<Page>>,
 }
 
 /// Why a checkpoint is kept. There is at most one for each reason.
@@ -142,6 +142,18 @@ impl Sequence {
 
     pub(super) fn is_in(&self, pages: &Pages) -> bool {
         Arc::ptr_eq(&self.owner, &pages.returns)
+    }
+
+    /// Its full pages, and what it holds now and at its last prompt's checkpoint.
+    pub(super) fn contents(&self) -> (&[Arc<Page>], Vec<&Recent>) {
+        (&self.pages, [&self.recent].into_iter().chain(&self.checkpoints[Reason::Prompt as usize]).collect())
+    }
+
+    pub(super) fn with_contents(mut self, tokens: Vec<u32>, pages: Vec<Arc<Page>>, places: Vec<Recent>) -> Sequence {
+        let mut places = places.into_iter();
+        self.recent = places.next().unwrap_or_default();
+        self.checkpoints[Reason::Prompt as usize] = places.next();
+        Sequence { tokens, pages, ..self }
     }
 
     /// Makes sure that it can come back to where it is now, until this is called with `false`.

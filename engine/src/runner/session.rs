@@ -101,6 +101,21 @@ impl Session {
         self.sequence.rewind(len);
     }
 
+    /// See [`Runner::save`]. Tokens that a rewind has left to be computed again are fed first.
+    pub fn save(&mut self, out: &mut impl std::io::Write) -> Result<()> {
+        if let Some(all) = self.ahead.take() {
+            self.prepare(&all[self.computed()..])?;
+        }
+        self.runner.save(&self.sequence, out)
+    }
+
+    /// Replaces its tokens with saved ones.
+    pub fn load(&mut self, input: &mut impl std::io::Read) -> Result<()> {
+        self.sequence = self.runner.load(input)?;
+        self.ahead = None;
+        Ok(())
+    }
+
     pub fn set_observer(&mut self, observer: Option<Box<dyn Observer>>) {
         self.sequence.set_observer(observer);
     }

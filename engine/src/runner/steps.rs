@@ -78,12 +78,33 @@ impl Runner {
             return Err(Error::Invalid(problem));
         }
         let pages = self.pages_with(segments);
+        self.check_room(pages).map(|()| self.plan.batch_beside(pages))
+    }
+
+    /// The positions of KV cache that no sequence has taken yet. A window or a recurrent state counts by its size.
+    pub fn spare_positions(&mut self) -> usize {
+        self.plan.most_pages.saturating_sub(self.pages_with(&[])) * PAGE
+    }
+
+    pub(super) fn check_room(&self, pages: usize) -> Result<()> {
         if pages > self.plan.most_pages {
             let [needed, most] = [pages, self.plan.most_pages].map(|pages| pages * PAGE);
             let problem = format!("the sequences need {needed} positions of KV cache, and the memory holds {most}");
             return Err(Error::Invalid(format!("{problem}; drop or rewind some, or plan for more")));
         }
-        Ok(self.plan.batch_beside(pages))
+        Ok(())
+    }
+
+    /// Has the expert cache make room for a batch of `tokens`, beside so many `pages`.
+    pub(super) fn lend_slots(&mut self, tokens: usize, pages: usize) -> Result<()> {
+        let lent = self.plan.slots_lent_to(tokens, pages);
+        if self.experts.would_lend(lent) {
+            self.backend.finish()?;
+            self.backend.shrink();
+            self.embeddings = Vec::new();
+            self.experts.lend(lent, &mut self.monitor.recorder);
+        }
+        Ok(())
     }
 
     pub(crate) fn context_advice(&self) -> &'static str {
@@ -124,13 +145,8 @@ impl Runner {
         let rows = Vec::from_iter(segments.iter().flat_map(rows));
         let tokens = Vec::from_iter(rows.iter().map(|row| row.token));
         let pages = self.pages_with(segments);
-        let lent = self.plan.slots_lent_to(rows.len(), pages);
-        if self.experts.would_lend(lent) {
-            self.backend.finish()?;
-            self.backend.shrink();
-            self.embeddings = Vec::new();
-        }
-        self.experts.begin(rows, lent, &mut self.monitor.recorder);
+        self.lend_slots(rows.len(), pages)?;
+        self.experts.begin(rows);
         let (batch, written) = self.make_room(segments)?;
         self.model.embed(&tokens, &mut self.embeddings)?;
         let ngrams = self.embed_ngrams(segments)?;

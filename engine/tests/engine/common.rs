@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use particle_engine::bench::Bench;
-use particle_engine::synth::Preset;
+use particle_engine::synth::{PRESETS, Preset};
 use particle_engine::{Model, Result, Session, Settings, tokens};
 
 pub const PROMPT: usize = 21;
@@ -21,6 +21,15 @@ pub fn generate(preset: Preset) -> PathBuf {
     let _ = std::fs::remove_file(&path);
     preset.write(&path, 3, &mut |_, _, _| {}).unwrap();
     path
+}
+
+/// One for each family that has a layer unlike the tiny model's.
+pub fn families() -> &'static [Arc<Model>] {
+    static MODELS: LazyLock<Vec<Arc<Model>>> = LazyLock::new(|| {
+        let presets = PRESETS.iter().filter(|preset| preset.name.starts_with("tiny-"));
+        presets.map(|&preset| Model::open(generate(preset)).unwrap()).collect()
+    });
+    &MODELS
 }
 
 pub fn tiny() -> Arc<Model> {

@@ -48,8 +48,9 @@ impl Member {
     }
 
     fn rewind(&mut self, len: usize) {
-        assert_eq!(self.sequence.rewind(len), len);
-        self.history.truncate(len);
+        let reach = self.sequence.reach(len);
+        assert!(reach <= len && self.sequence.rewind(len) == reach);
+        self.history.truncate(reach);
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::io::{Write, stderr};
 use std::path::PathBuf;
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock};
 
 use particle_engine::bench::Bench;
 use particle_engine::synth::Preset;
@@ -11,7 +11,7 @@ use particle_engine::{Error, Model, Phase, Segment, Session, tokens};
 use particle_kernels::gpu::emulator;
 use particle_kernels::{Device, PAGE, registry};
 
-use crate::common::{PROMPT, STEPS, bits, generate, pass_of, settings, tiny, tiny_path};
+use crate::common::{PROMPT, STEPS, bits, families, generate, pass_of, settings, tiny, tiny_path};
 use crate::crowd::Crowd;
 
 struct Gpu {
@@ -80,6 +80,28 @@ fn fp32_logits_are_those_of_the_cpu_reference() {
             let actual = gpu.pass(&mut gpu.session(&format!("{kernels} backend={}", gpu.device)));
             let error = largest_error(&expected, &actual);
             assert!(error < 1e-3, "{} {kernels}: {error}", gpu.device);
+        }
+    }
+}
+
+#[test]
+fn every_family_has_the_logits_of_the_cpu_and_the_same_bits_when_streamed() {
+    for gpu in gpus() {
+        // The emulator takes those that have all the operations between them.
+        let is_wanted = |model: &&Arc<Model>| {
+            gpu.sized(true, ["qwen4exp", "gpt-oss", "gemma4", "deepseek2"].contains(&&*model.config.architecture))
+        };
+        for model in families().iter().filter(is_wanted) {
+            let pass = |text: &str| {
+                let mut session =
+                    Session::new(model.clone(), &settings(&format!("backend={} {text}", gpu.device))).unwrap();
+                pass_of(&mut session, gpu.sized(Bench::new(290, 10), Bench::new(3, 1))).unwrap()
+            };
+            let error = largest_error(&pass("reference=true"), &pass("activations=f32 kv-type=f32"));
+            assert!(error < 1e-3, "{} on {}: {error}", model.config.architecture, gpu.device);
+            if !gpu.is_emulated {
+                assert!(pass("") == pass("expert-cache-slots=4 prefill-chunk=70"), "{}", model.config.architecture);
+            }
         }
     }
 }

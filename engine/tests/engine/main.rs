@@ -2,6 +2,7 @@
 
 mod common;
 mod crowd;
+mod families;
 mod faults;
 mod gpu;
 mod invariance;

@@ -87,7 +87,7 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
         context: 0,
         most_pages: 0,
         page_bytes: 0,
-        other_page_bytes: [0; 2],
+        bytes_by_kind: [0; 3],
         reserved_pages: 0,
         batch,
         scratch_per_token,

@@ -1,6 +1,6 @@
 //! A memory plan, and what follows from it for a batch.
 
-use particle_kernels::{Capacity, Device, PAGE, Shape};
+use particle_kernels::{Capacity, Device, PAGE, PageKind, Shape};
 use serde::Serialize;
 
 use crate::{Model, Settings};
@@ -34,10 +34,10 @@ pub struct Plan {
     pub context: usize,
     pub most_pages: usize,
     pub page_bytes: u64,
-    /// Of a window's page, and of a recurrent state.
+    /// The exact size of each kind of page.
     #[serde(skip)]
-    pub(super) other_page_bytes: [u64; 2],
-    /// What those can take for one sequence with its checkpoints, counted in KV pages. `kv_cache` includes it.
+    pub(crate) bytes_by_kind: [u64; 3],
+    /// What windows and recurrent states can take for one sequence with its checkpoints, counted in KV pages. `kv_cache` includes it.
     #[serde(skip)]
     pub(super) reserved_pages: usize,
     /// The most tokens that go through the layers together.
@@ -70,14 +70,14 @@ impl Plan {
 
     /// The memory of so many pages of each kind, counted in full KV pages.
     pub(crate) fn in_full_pages(&self, [full, window, states]: [usize; 3]) -> usize {
-        let [window_bytes, state_bytes] = self.other_page_bytes;
+        let [_, window_bytes, state_bytes] = self.bytes_by_kind;
         full + (window as u64 * window_bytes + states as u64 * state_bytes).div_ceil(self.page_bytes) as usize
     }
 
     /// With pages of these `bytes` by kind, and room for one sequence of so many `positions`.
     pub(super) fn with_pages(self, bytes: [usize; 3], shape: &Shape, positions: usize) -> Plan {
-        let [full, window, state] = bytes.map(|bytes| bytes as u64);
-        let plan = Plan { page_bytes: full.max(4096), other_page_bytes: [window, state], ..self };
+        let bytes_by_kind = bytes.map(|bytes| bytes as u64);
+        let plan = Plan { page_bytes: bytes_by_kind[PageKind::Full as usize].max(4096), bytes_by_kind, ..self };
         // Itself, a checkpoint, and the start of a step. A state is also written anew by each batch.
         let windows = 3 * shape.window().map_or(0, |window| window.min(positions.max(1 << 12)).div_ceil(PAGE) + 3);
         let reserved_pages = plan.in_full_pages([0, windows, 6]);
@@ -88,7 +88,7 @@ impl Plan {
 
     /// A batch holds all of its positions in a window's pages, until it has ended.
     pub(super) fn window_bytes_per_token(&self) -> u64 {
-        self.other_page_bytes[0].div_ceil(PAGE as u64)
+        self.bytes_by_kind[PageKind::Window as usize].div_ceil(PAGE as u64)
     }
 
     /// The slots of each layer whose memory a batch of `tokens` needs, beside so many KV `pages`.
