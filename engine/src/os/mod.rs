@@ -1,6 +1,5 @@
 //! Every system call that the standard library does not make portable, so that a port touches one folder.
 
-pub mod clock;
 pub mod disk;
 pub mod io;
 pub mod machine;

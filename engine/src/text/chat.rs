@@ -3,6 +3,8 @@
 use std::ops::ControlFlow;
 use std::time::Instant;
 
+use serde_json::{Map, json};
+
 pub use super::template::{Message, Template};
 
 use crate::text::generate::common_prefix;
@@ -26,8 +28,9 @@ impl Chat {
 
     /// The IDs of the conversation with `text` as the user's next message, up to where the reply begins.
     pub fn prompt(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-        let messages = [&self.messages[..], &[Message::new("user", text)]].concat();
-        tokenizer.encode_bare(&self.template.render(&messages, self.thinking, true)?)
+        let turns = Vec::from_iter(self.messages.iter().chain([&Message::new("user", text)]).map(|turn| json!(turn)));
+        let variables = Map::from_iter([("enable_thinking".into(), self.thinking.into())]);
+        tokenizer.encode_in(&self.template, &turns, &variables, true)
     }
 
     /// Replies to `text`. A turn that fails or is cancelled leaves the conversation as it was.
@@ -48,7 +51,7 @@ impl Chat {
             on_text(piece)
         })?;
         if reply.stop != Stop::Cancelled {
-            self.messages.extend([Message::new("user", text), Message::new("assistant", &content)]);
+            self.messages.extend([Message::new("user", text), Message::new("assistant", answer(&content))]);
         }
         Ok(Reply { text: content, first_token_s: reply.first_token_s.map(|seconds| framing_s + seconds), ..reply })
     }
@@ -64,5 +67,27 @@ impl Chat {
     /// Forgets all but the system message.
     pub fn clear(&mut self) {
         self.messages.retain(|message| message.role == "system");
+    }
+}
+
+/// What a reply leaves in the history. One in Harmony's format is several messages, and only the final one stays.
+fn answer(reply: &str) -> &str {
+    if !reply.starts_with("<|channel|>") {
+        return reply;
+    }
+    let last = reply.rsplit_once("<|channel|>final").and_then(|(_, message)| message.split_once("<|message|>"));
+    last.map_or("", |(_, text)| text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_final_channel_is_remembered() {
+        let analysis = "<|channel|>analysis<|message|>Add.";
+        assert_eq!(answer(&format!("{analysis}<|end|><|start|>assistant<|channel|>final<|message|>4")), "4");
+        assert_eq!(answer(analysis), "");
+        assert_eq!(answer("<think>Add.</think>4"), "<think>Add.</think>4");
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod chat;
 pub mod generate;
+mod messages;
 mod template;
 pub mod tokenizer;
 pub mod workload;

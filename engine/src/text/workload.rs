@@ -39,7 +39,7 @@ impl Input {
             Input::TokensFile(path) => (tokens::read(path)?, path.as_path()),
             Input::TextFile(path) => (tokenizer()?.encode_file(path, count)?, path.as_path()),
             Input::Text(text) => {
-                let ids = tokenizer()?.encode(text)?;
+                let ids = tokenizer()?.encode_text(text)?;
                 if ids.len() < least {
                     warning = Some(format!("The workload repeats its text of {} tokens to fill {least}.", ids.len()));
                 }
@@ -60,7 +60,7 @@ pub fn default_tokens(model: &Model, count: usize) -> Result<(Vec<u32>, &'static
     let (ids, origin) = if beside.is_file() {
         (tokens::read(&beside)?, "the model's .tokens file")
     } else {
-        match (!is_generated).then(|| Tokenizer::for_model(&model.gguf, None)?.encode(PROSE)) {
+        match (!is_generated).then(|| Tokenizer::for_model(&model.gguf, None)?.encode_text(PROSE)) {
             Some(Ok(ids)) => (ids, "the built-in text"),
             // A model whose tokenizer is missing or unsupported can still be timed.
             _ => (tokens::default_stream(model, count), SEEDED),

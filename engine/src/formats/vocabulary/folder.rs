@@ -7,15 +7,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::splitting::{GPT2, KNOWN};
-use super::table::MAX_TOKENS;
-use super::table::{Framing, Kind, Prefix, Scheme, Vocabulary, split_merge};
+use super::steps;
+use super::table::{Framing, Kind, MAX_TOKENS, Matching, Scheme, Vocabulary, byte_value, split_merge};
 use crate::{Error, Result, read_text};
 
 const MAX_FILE: u64 = 256 << 20;
 
 #[derive(Deserialize)]
-struct File {
+struct File<Model> {
     #[serde(default)]
     added_tokens: Vec<Added>,
     #[serde(default)]
@@ -24,7 +23,7 @@ struct File {
     pre_tokenizer: Value,
     #[serde(default)]
     post_processor: Value,
-    model: Bpe,
+    model: Model,
 }
 
 #[derive(Deserialize)]
@@ -32,6 +31,14 @@ struct Added {
     id: u32,
     content: String,
     special: bool,
+    /// Those of [`Matching`].
+    #[serde(flatten)]
+    options: Value,
+}
+
+#[derive(Deserialize)]
+struct Tagged {
+    r#type: String,
 }
 
 #[derive(Deserialize)]
@@ -39,6 +46,11 @@ struct Bpe {
     vocab: HashMap<String, u32>,
     merges: Vec<Merge>,
     unk_token: Option<String>,
+    dropout: Option<f64>,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+    #[serde(default)]
+    fuse_unk: bool,
     #[serde(default)]
     byte_fallback: bool,
     #[serde(default)]
@@ -64,8 +76,18 @@ pub fn optional_json(path: &Path) -> Result<Value> {
 /// Reads the vocabulary, and pads it to `size` with unused tokens, as models pad their embeddings.
 pub fn read(folder: &Path, size: usize) -> Result<Vocabulary> {
     let path = folder.join("tokenizer.json");
-    let file: File = parse(&path)?;
-    let scheme = scheme(&file).map_err(|cause| Error::file(&path, cause))?;
+    let fault = |cause: String| Error::file(&path, cause);
+    let file: File<Bpe> = parse(&path).map_err(|error| match parse(&path) {
+        Ok(File { model: Tagged { r#type }, .. }) if r#type != "BPE" => {
+            fault(format!("`model.type` is `{type}`; only `BPE` is supported"))
+        }
+        _ => error,
+    })?;
+    let scheme = scheme(&file).map_err(fault)?;
+    let mut matching = Matching::default();
+    for (option, ids) in matching.by_name() {
+        ids.extend(file.added_tokens.iter().filter(|token| token.options[option] == true).map(|token| token.id));
+    }
     let Bpe { vocab, merges, unk_token, .. } = file.model;
     let ordinary = vocab.into_iter().map(|(token, id)| (id, token, Kind::Normal));
     let kind = |special| if special { Kind::Control } else { Kind::Added };
@@ -76,85 +98,93 @@ pub fn read(folder: &Path, size: usize) -> Result<Vocabulary> {
     for (id, token, kind) in ordinary.chain(added) {
         let id = id as usize;
         if id >= size {
-            return Err(Error::file(&path, format!("{token:?} has ID {id}, but the model has only {size} tokens")));
+            return Err(fault(format!("{token:?} has ID {id}, but the model has only {size} tokens")));
         }
         kinds[id] = if unk_token.as_ref() == Some(&token) { Kind::Unknown } else { kind };
         tokens[id] = token;
     }
     let pair = |merge| match merge {
         Merge::Pair(left, right) => Ok((left, right)),
-        Merge::Joined(text) => split_merge(&text).ok_or_else(|| Error::file(&path, format!("bad merge {text:?}"))),
+        Merge::Joined(text) => split_merge(&text).ok_or_else(|| fault(format!("bad merge {text:?}"))),
     };
     let merges = merges.into_iter().map(pair).collect::<Result<_>>()?;
     let mut framing = framing(folder, &tokens)?;
-    let processors = steps(&file.post_processor, "processors");
-    framing.add_bos |= processors.iter().any(|step| step["single"][0]["SpecialToken"].is_object());
-    let mut vocabulary = Vocabulary { tokens, kinds, merges, scores: Vec::new(), scheme, framing };
+    match steps::opening(&file.post_processor).map_err(fault)? {
+        Some(id) if id >= size as u64 => return Err(fault(format!("`post_processor` adds {id}, which is no token"))),
+        Some(id) => framing = Framing { bos: Some(id as u32), add_bos: true, ..framing },
+        None => {}
+    }
+    let mut vocabulary = Vocabulary { tokens, kinds, merges, scores: Vec::new(), scheme, matching, framing };
     if let Scheme::Pieces(_) = scheme {
         vocabulary.respell_pieces();
     }
     Ok(vocabulary)
 }
 
-/// The steps of a component, which is absent, one step, or a sequence under `key`.
-fn steps<'a>(component: &'a Value, key: &str) -> Vec<&'a Value> {
-    match component[key].as_array() {
-        Some(sequence) => sequence.iter().collect(),
-        None => component.is_object().then_some(component).into_iter().collect(),
+fn scheme(File { normalizer, pre_tokenizer, model, .. }: &File<Bpe>) -> std::result::Result<Scheme, String> {
+    let is_set = |affix: &Option<String>| affix.as_ref().is_some_and(|affix| !affix.is_empty());
+    let lacks_bytes = || model.vocab.keys().filter_map(|token| byte_value(token)).count() < 256;
+    let unsupported = [
+        ("dropout", model.dropout.is_some_and(|share| share > 0.0)),
+        ("continuing_subword_prefix", is_set(&model.continuing_subword_prefix)),
+        ("end_of_word_suffix", is_set(&model.end_of_word_suffix)),
+        ("ignore_merges", model.byte_fallback && model.ignore_merges),
+        ("fuse_unk", model.byte_fallback && model.unk_token.is_some() && !model.fuse_unk && lacks_bytes()),
+    ];
+    match unsupported.iter().find(|(_, applies)| *applies) {
+        Some((field, _)) => Err(format!("`model.{field}` has a value that is not supported")),
+        None if model.byte_fallback => steps::pieces(normalizer, pre_tokenizer),
+        None => steps::bytes(normalizer, pre_tokenizer, model.ignore_merges),
     }
-}
-
-/// A step that is not understood is refused, since passing over it would give other IDs than the model learnt.
-fn scheme(file: &File) -> std::result::Result<Scheme, String> {
-    let mut prefix = Prefix::None;
-    let mut pattern = "";
-    let mut digits = false;
-    let mut nfc = false;
-    let pieces = file.model.byte_fallback;
-    for step in [steps(&file.normalizer, "normalizers"), steps(&file.pre_tokenizer, "pretokenizers")].concat() {
-        match (step["type"].as_str().unwrap_or_default(), pieces) {
-            ("Replace" | "Split", true) if step["pattern"]["String"] == " " => {}
-            ("Prepend", true) => prefix = Prefix::Every,
-            ("Metaspace", true) if step["split"] == false => match step["prepend_scheme"].as_str() {
-                Some("never") => {}
-                Some("first") => prefix = Prefix::First,
-                _ => prefix = Prefix::Every,
-            },
-            ("NFC", false) => nfc = true,
-            ("Digits", false) if step["individual_digits"] == true => digits = true,
-            ("Split", false) if pattern.is_empty() => pattern = step["pattern"]["Regex"].as_str().unwrap_or("?"),
-            ("ByteLevel", false) if step["add_prefix_space"] != true && step["use_regex"] == false => {}
-            ("ByteLevel", false) if step["add_prefix_space"] != true && pattern.is_empty() => pattern = GPT2,
-            _ => return Err(format!("the step {step} is not supported")),
-        }
-    }
-    if pieces {
-        return Ok(Scheme::Pieces(prefix));
-    }
-    let wanted = (pattern, digits, nfc, file.model.ignore_merges);
-    let known = KNOWN.iter().map(|row| row.1).find(|by| (by.pattern, by.digits, by.nfc, by.whole_words) == wanted);
-    known.map(Scheme::Bytes).ok_or_else(|| format!("this way to split words is not supported: {}", file.pre_tokenizer))
 }
 
 fn framing(folder: &Path, tokens: &[String]) -> Result<Framing> {
     let config = optional_json(&folder.join("tokenizer_config.json"))?;
+    let older = optional_json(&folder.join("special_tokens_map.json"))?;
     let id = |key: &str| {
-        let spelling = config[key].as_str().or(config[key]["content"].as_str())?;
+        let spelling =
+            [&config, &older].iter().find_map(|file| file[key].as_str().or(file[key]["content"].as_str()))?;
         tokens.iter().position(|token| token == spelling).map(|id| id as u32)
     };
-    let ends = optional_json(&folder.join("generation_config.json"))?["eos_token_id"].clone();
-    let ends = ends.as_array().map_or(std::slice::from_ref(&ends), Vec::as_slice).iter().filter_map(Value::as_u64);
-    let ends = ends.filter(|&id| id < tokens.len() as u64).map(|id| id as u32);
-    let bos = id("bos_token");
-    let eos = id("eos_token");
+    let mut ends = ends(folder, tokens.len())?;
+    let eos = id("eos_token").or(ends.first().copied());
+    ends.retain(|&id| Some(id) != eos);
 
-    let separate = folder.join("chat_template.jinja");
     let inline = &config["chat_template"];
-    let default = inline.as_array().and_then(|named| named.iter().find(|entry| entry["name"] == "default"));
-    let template = match separate.exists() {
-        true => Some(read_text(&separate, MAX_FILE)?),
-        false => default.map_or(inline, |entry| &entry["template"]).as_str().map(String::from),
+    let template = |name: &str, file: &str| {
+        let named = inline.as_array().and_then(|entries| entries.iter().find(|entry| entry["name"] == name));
+        let inline = named.map(|entry| &entry["template"]).or((name == "default").then_some(inline));
+        match folder.join(file) {
+            separate if separate.exists() => read_text(separate, MAX_FILE).map(Some),
+            _ => Ok(inline.and_then(Value::as_str).map(String::from)),
+        }
     };
-    let ends = ends.filter(|&id| Some(id) != eos).collect();
-    Ok(Framing { bos, eos, ends, add_bos: config["add_bos_token"] == true, template })
+    Ok(Framing {
+        bos: id("bos_token"),
+        eos,
+        ends,
+        add_bos: config["add_bos_token"] == true,
+        template: template("default", "chat_template.jinja")?,
+        tool_template: template("tool_use", "additional_chat_templates/tool_use.jinja")?,
+    })
+}
+
+/// Every EOS ID that the model's settings name, once each. One beyond the vocabulary can never be drawn.
+fn ends(folder: &Path, size: usize) -> Result<Vec<u32>> {
+    let mut ends = Vec::new();
+    for name in ["generation_config.json", "config.json"] {
+        let path = folder.join(name);
+        let file = optional_json(&path)?;
+        for given in [&file["eos_token_id"], &file["text_config"]["eos_token_id"]] {
+            let ids = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice);
+            for id in ids.iter().filter(|id| !id.is_null()) {
+                let wrong = || Error::file(&path, format!("`eos_token_id` holds {id}, which is not a token ID"));
+                let id = id.as_i64().ok_or_else(wrong)?;
+                ends.extend(u32::try_from(id).ok().filter(|&id| (id as usize) < size));
+            }
+        }
+    }
+    let mut seen = foldhash::HashSet::default();
+    ends.retain(|&id| seen.insert(id));
+    Ok(ends)
 }

@@ -2,5 +2,7 @@
 
 pub mod folder;
 pub mod metadata;
+pub mod roles;
 pub mod splitting;
+mod steps;
 pub mod table;

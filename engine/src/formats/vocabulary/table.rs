@@ -1,5 +1,7 @@
 //! A vocabulary in one spelling, whichever file it came from.
 
+use std::collections::BTreeSet;
+
 use super::splitting::Splitting;
 
 pub const MAX_TOKENS: usize = 1 << 21;
@@ -26,7 +28,12 @@ impl Kind {
 
     /// Whether the token is found in text by its spelling, before any merge.
     pub fn is_literal(self) -> bool {
-        matches!(self, Self::Unknown | Self::Control | Self::Added)
+        self.is_control() || self == Self::Added
+    }
+
+    /// Whether only a template or raw text may spell the token.
+    pub fn is_control(self) -> bool {
+        matches!(self, Self::Unknown | Self::Control)
     }
 }
 
@@ -36,8 +43,30 @@ pub enum Prefix {
     None,
     /// At the start, unless a space is there.
     First,
-    /// At the start and after each literal token.
+    /// At the start and after each literal token, unless a space is there.
+    Always,
+    /// At the start and after each literal token, even before a space.
     Every,
+}
+
+/// The literal tokens that have each of the options of Hugging Face's `AddedToken`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Matching {
+    /// They take in the white space before them.
+    pub lstrip: BTreeSet<u32>,
+    /// They take in the white space after them.
+    pub rstrip: BTreeSet<u32>,
+    /// They are not found inside a word.
+    pub single_word: BTreeSet<u32>,
+    /// They are looked for after the others, in normalized text.
+    pub normalized: BTreeSet<u32>,
+}
+
+impl Matching {
+    pub fn by_name(&mut self) -> [(&'static str, &mut BTreeSet<u32>); 4] {
+        let Self { lstrip, rstrip, single_word, normalized } = self;
+        [("lstrip", lstrip), ("rstrip", rstrip), ("single_word", single_word), ("normalized", normalized)]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,6 +86,8 @@ pub struct Framing {
     pub ends: Vec<u32>,
     pub add_bos: bool,
     pub template: Option<String>,
+    /// Stands in for `template` when there are tools.
+    pub tool_template: Option<String>,
 }
 
 impl Framing {
@@ -67,6 +98,7 @@ impl Framing {
             eos: self.eos.or(other.eos),
             ends: self.ends.into_iter().chain(other.ends).chain(other.eos).collect(),
             add_bos: self.add_bos,
+            tool_template: if self.template.is_some() { self.tool_template } else { other.tool_template },
             template: self.template.or(other.template),
         }
     }
@@ -82,6 +114,7 @@ pub struct Vocabulary {
     /// One for each token, where there are no merges.
     pub scores: Vec<f32>,
     pub scheme: Scheme,
+    pub matching: Matching,
     pub framing: Framing,
 }
 

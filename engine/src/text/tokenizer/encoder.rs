@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use foldhash::{HashMap, HashSet};
 use tokenizers::EncodeOptions;
 
+use super::literals::{Controls, Literals, Part};
 use super::pipeline;
 use crate::formats::vocabulary::table::{Kind, SPACE, Scheme, Vocabulary};
 
@@ -22,6 +23,7 @@ const WINDOW: usize = 8;
 pub struct Encoder {
     /// Without its merges.
     vocabulary: Vocabulary,
+    literals: Literals,
     /// In order of rank: the two halves, then the token that they make.
     merges: Vec<[u32; 3]>,
     /// The bytes of token `id` are `bytes[starts[id]..starts[id + 1]]`.
@@ -48,7 +50,12 @@ impl Encoder {
         let spell = |id: u32| &bytes[starts[id as usize]..starts[id as usize + 1]];
         let joins_bytes = |&[left, right, both]: &[u32; 3]| spell(both).strip_prefix(spell(left)) == Some(spell(right));
         let texts_left = AtomicUsize::new(if merges.iter().all(joins_bytes) { SHORT_TEXTS } else { 0 });
-        Ok(Encoder { vocabulary, merges, bytes, starts, has_token, texts_left, whole: OnceLock::new() })
+        let literals = {
+            let is_literal = |id: &u32| vocabulary.kinds[*id as usize].is_literal();
+            let merged: HashSet<u32> = merges.iter().map(|merge| merge[2]).filter(is_literal).collect();
+            Literals::new(&vocabulary, |id| merged.contains(&id))?
+        };
+        Ok(Encoder { vocabulary, literals, merges, bytes, starts, has_token, texts_left, whole: OnceLock::new() })
     }
 
     pub fn bytes(&self, id: usize) -> &[u8] {
@@ -58,14 +65,27 @@ impl Encoder {
         }
     }
 
-    pub fn encode(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+    /// The spellings of the control tokens.
+    pub fn controls(&self) -> impl Iterator<Item = &str> {
+        let Vocabulary { tokens, kinds, .. } = &self.vocabulary;
+        tokens.iter().zip(kinds).filter(|(_, kind)| kind.is_control()).map(|(token, _)| token.as_str())
+    }
+
+    pub fn encode(&self, text: &str, controls: Controls) -> tokenizers::Result<Vec<u32>> {
+        let parts = self.literals.split(text, controls);
+        let plain =
+            parts.iter().filter_map(|part| if let Part::Text(text) = part { Some(text.as_str()) } else { None });
+        let text = match self.vocabulary.scheme {
+            Scheme::Pieces(_) => String::from_iter(plain).replace(SPACE, " "),
+            Scheme::Bytes(_) => String::from_iter(plain),
+        };
         let take_turn = || self.texts_left.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1));
         let is_short = text.len() <= SHORT_TEXT && text.bytes().all(|byte| self.has_token[usize::from(byte)]);
         if self.whole.get().is_none() && is_short && take_turn().is_ok() {
-            return ids(&self.tables(&self.usable_in(text))?, text);
+            return ids(&self.tables(&self.usable_in(&text))?, &parts);
         }
         let whole = self.whole.get_or_init(|| self.tables(&vec![true; self.vocabulary.tokens.len()]));
-        ids(whole.as_ref().map_err(ToString::to_string)?, text)
+        ids(whole.as_ref().map_err(ToString::to_string)?, &parts)
     }
 
     /// Whether a token could reach from the character `before` into `after`. It may err towards yes.
@@ -83,13 +103,9 @@ impl Encoder {
 
     /// For each token, whether encoding `text` could form it. It may err towards yes.
     fn usable_in(&self, text: &str) -> Vec<bool> {
-        let is_pieces = matches!(self.vocabulary.scheme, Scheme::Pieces(_));
-        let text = if is_pieces { text.replace(SPACE, " ") } else { text.into() };
         let runs: HashSet<&[u8]> = (2..=WINDOW).flat_map(|len| text.as_bytes().windows(len)).collect();
         let is_contained = |id| {
-            // A piece's first space may be one that encoding adds.
             let bytes = self.bytes(id);
-            let bytes = bytes.strip_prefix(b" ").filter(|_| is_pieces).unwrap_or(bytes);
             bytes.len() < 2 || bytes.windows(bytes.len().min(WINDOW)).all(|run| runs.contains(run))
         };
         let kinds = self.vocabulary.kinds.iter().enumerate();
@@ -97,12 +113,14 @@ impl Encoder {
     }
 
     fn tables(&self, usable: &[bool]) -> tokenizers::Result<tokenizers::Tokenizer> {
-        let ids = Vec::from_iter((0..usable.len()).filter(|&id| usable[id]));
-        let tokens = &self.vocabulary.tokens;
+        let Vocabulary { tokens, kinds, .. } = &self.vocabulary;
+        // No merge and no whole word may make a control token out of plain text.
+        let ids = Vec::from_iter((0..usable.len()).filter(|&id| usable[id] && kinds[id] != Kind::Control));
+        let takes_part = |&id: &u32| usable[id as usize] && !kinds[id as usize].is_control();
         let merges = if self.merges.is_empty() {
             self.vocabulary.implied_merges(&ids)
         } else {
-            let merges = self.merges.iter().filter(|merge| merge.iter().all(|&id| usable[id as usize]));
+            let merges = self.merges.iter().filter(|merge| merge.iter().all(takes_part));
             merges.map(|&[left, right, _]| (tokens[left as usize].clone(), tokens[right as usize].clone())).collect()
         };
         pipeline::build(&self.vocabulary, &ids, merges)
@@ -119,9 +137,14 @@ fn by_ids(merges: &[(String, String)], tokens: &[String]) -> tokenizers::Result<
     merges.iter().map(|(left, right)| Ok([id(left)?, id(right)?, id(&[left.as_str(), right].concat())?])).collect()
 }
 
-fn ids(tables: &tokenizers::Tokenizer, text: &str) -> tokenizers::Result<Vec<u32>> {
+fn ids(tables: &tokenizers::Tokenizer, parts: &[Part<String>]) -> tokenizers::Result<Vec<u32>> {
     let mut tokens = Vec::new();
-    tables.encode_into(text, &EncodeOptions::no_specials(), &mut tokens)?;
+    for part in parts {
+        match part {
+            Part::Token(id) => tokens.push((*id).into()),
+            Part::Text(text) => tables.encode_into(text, &EncodeOptions::no_specials(), &mut tokens)?,
+        }
+    }
     Ok(tokens.into_iter().map(|token| token.id()).collect())
 }
 
@@ -132,11 +155,12 @@ pub(super) mod tests {
 
     use super::*;
     use crate::formats::vocabulary::splitting::KNOWN;
-    use crate::formats::vocabulary::table::{Framing, Prefix};
+    use crate::formats::vocabulary::table::{Framing, Matching, Prefix};
 
-    pub const SCHEMES: [Scheme; 5] = [
+    pub const SCHEMES: [Scheme; 6] = [
         Scheme::Pieces(Prefix::None),
         Scheme::Pieces(Prefix::First),
+        Scheme::Pieces(Prefix::Always),
         Scheme::Pieces(Prefix::Every),
         Scheme::Bytes(KNOWN[0].1),
         Scheme::Bytes(KNOWN[3].1),
@@ -162,7 +186,7 @@ pub(super) mod tests {
         }
         let scores = (0..tokens.len()).map(|id| -((id * 7 % 11) as f32)).collect();
         merges.retain(|_| !(scored && is_pieces));
-        Vocabulary { tokens, kinds, merges, scores, scheme, framing: Framing::default() }
+        Vocabulary { tokens, kinds, merges, scores, scheme, matching: Matching::default(), framing: Framing::default() }
     }
 
     proptest! {
@@ -178,7 +202,8 @@ pub(super) mod tests {
             let encoder = Encoder::new(vocabulary(scheme, &joins, scored)).unwrap();
             let whole = encoder.tables(&vec![true; encoder.vocabulary.tokens.len()]).unwrap();
             for text in texts {
-                prop_assert_eq!(encoder.encode(&text).unwrap(), ids(&whole, &text).unwrap(), "{:?}", text);
+                let parts = encoder.literals.split(&text, Controls::All);
+                prop_assert_eq!(encoder.encode(&text, Controls::All).unwrap(), ids(&whole, &parts).unwrap(), "{:?}", text);
             }
         }
     }
@@ -188,7 +213,7 @@ pub(super) mod tests {
         let encoder = Encoder::new(vocabulary(SCHEMES[0], &[(1, 2), (2, 1)], false)).unwrap();
         assert_eq!(encoder.usable_in("ab")[4..6], [true, false]);
         for count in 1..=SHORT_TEXTS + 1 {
-            assert_eq!(encoder.encode("ab").unwrap(), [4]);
+            assert_eq!(encoder.encode("ab", Controls::All).unwrap(), [4]);
             assert_eq!(encoder.whole.get().is_some(), count > SHORT_TEXTS);
         }
     }

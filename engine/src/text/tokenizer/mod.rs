@@ -1,30 +1,32 @@
 //! Text to token IDs and back, on the `tokenizers` crate, from the vocabulary in a model's GGUF.
 
+mod conversation;
 mod encoder;
+mod literals;
 mod pipeline;
 mod prefix;
+mod shield;
 mod stream;
 
-use std::borrow::Cow;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use crate::formats::vocabulary::table::{Framing, Prefix, Scheme, Vocabulary};
-use crate::formats::vocabulary::{folder, metadata};
 use encoder::Encoder;
+use literals::Controls;
+use shield::Shield;
 pub use stream::TextStream;
-use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::template::Template;
 use crate::formats::gguf::Gguf;
+use crate::formats::vocabulary::table::{Framing, Prefix, Scheme, Vocabulary};
+use crate::formats::vocabulary::{folder, metadata, roles};
 use crate::{Error, Result};
 
-/// Tokens that end a reply whether or not the file says so, as many files name only one of theirs.
-const ENDS: [&str; 7] =
-    ["<eos>", "<|end_of_turn|>", "<end_of_turn>", "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>"];
-
-/// A model's tokenizer. Control tokens are recognised wherever a text spells them.
+/// A model's tokenizer.
 pub struct Tokenizer {
     encoder: Encoder,
+    /// Built for the first conversation.
+    shield: OnceLock<tokenizers::Result<Shield>>,
     scheme: Scheme,
     framing: Framing,
     origin: PathBuf,
@@ -54,31 +56,37 @@ impl Tokenizer {
         Self::new(given, folder)
     }
 
-    fn new(vocabulary: Vocabulary, origin: &Path) -> Result<Self> {
+    fn new(mut vocabulary: Vocabulary, origin: &Path) -> Result<Self> {
+        roles::assign(&mut vocabulary);
         let scheme = vocabulary.scheme;
-        let mut framing = vocabulary.framing.clone();
-        let ends = (0..).zip(&vocabulary.tokens).filter(|(_, token)| ENDS.contains(&token.as_str()));
-        framing.ends.extend(ends.map(|(id, _)| id));
-        let encoder = Encoder::new(vocabulary).map_err(|cause| bad_vocabulary(origin, cause))?;
-        Ok(Self { encoder, scheme, framing, origin: origin.into() })
+        let framing = vocabulary.framing.clone();
+        let encoder = Encoder::new(vocabulary).map_err(|cause| bad_vocabulary(origin, &cause))?;
+        Ok(Self { encoder, shield: OnceLock::new(), scheme, framing, origin: origin.into() })
     }
 
-    /// The IDs of `text`, after the opening token if the model expects one.
+    /// The IDs of a raw prompt, in which control tokens count. If the model expects an opening token, they begin with
+    /// one, whether or not the text spells it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let opening = self.framing.bos.filter(|_| self.framing.add_bos);
-        Ok(opening.into_iter().chain(self.encode_bare(text)?).collect())
+        self.encode_bare(text).map(|ids| self.opened(ids))
     }
 
-    /// The IDs of `text` alone, as for a rendered chat, which has its own opening.
+    /// Like [`Tokenizer::encode`], for a document: a control token that it spells stays text.
+    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, Controls::None).map(|ids| self.opened(ids))
+    }
+
+    /// Like [`Tokenizer::encode`], but adds no opening token.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        self.encoder.encode(&self.normalized(text)).map_err(|cause| bad_vocabulary(&self.origin, cause))
+        self.encode_with(text, Controls::All)
     }
 
-    fn normalized<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        match self.scheme {
-            Scheme::Bytes(splitting) if splitting.nfc && !is_nfc(text) => Cow::Owned(text.nfc().collect()),
-            _ => Cow::Borrowed(text),
-        }
+    fn encode_with(&self, text: &str, controls: Controls) -> Result<Vec<u32>> {
+        self.encoder.encode(text, controls).map_err(|cause| bad_vocabulary(&self.origin, &cause))
+    }
+
+    fn opened(&self, ids: Vec<u32>) -> Vec<u32> {
+        let opening = self.framing.bos.filter(|bos| self.framing.add_bos && ids.first() != Some(bos));
+        opening.into_iter().chain(ids).collect()
     }
 
     /// The bytes that a token stands for, which may be part of a character: see [`TextStream`].
@@ -88,23 +96,26 @@ impl Tokenizer {
 
     /// Whether the token ends a text or a turn.
     pub fn is_end(&self, id: u32) -> bool {
-        self.framing.eos == Some(id) || self.framing.ends.contains(&id)
+        self.framing.ends.contains(&id)
     }
 
     /// Whether encoding puts a space before the text, which a reply's first token then carries too.
     pub fn adds_space(&self) -> bool {
-        matches!(self.scheme, Scheme::Pieces(Prefix::First | Prefix::Every))
+        matches!(self.scheme, Scheme::Pieces(prefix) if prefix != Prefix::None)
     }
 
     /// The model's chat template, compiled.
     pub fn template(&self) -> Result<Template> {
         let missing = || Error::Invalid("the model has no chat template: pass --raw, or --tokenizer DIR".into());
+        self.compile(self.framing.template.as_deref().ok_or_else(missing)?)
+    }
+
+    fn compile(&self, source: &str) -> Result<Template> {
         let spell = |id: Option<u32>| String::from_utf8_lossy(id.map_or(&[], |id| self.bytes(id)));
-        let Framing { template, bos, eos, .. } = &self.framing;
-        Template::new(template.as_deref().ok_or_else(missing)?, &spell(*bos), &spell(*eos))
+        Template::new(source, &spell(self.framing.bos), &spell(self.framing.eos))
     }
 }
 
-fn bad_vocabulary(origin: &Path, cause: tokenizers::Error) -> Error {
+fn bad_vocabulary(origin: &Path, cause: &tokenizers::Error) -> Error {
     Error::file(origin, format!("bad vocabulary: {cause}"))
 }

@@ -5,7 +5,9 @@ use std::io::Read;
 use std::path::Path;
 
 use super::Tokenizer;
+use super::literals::normalized;
 use crate::files::decode;
+use crate::formats::vocabulary::table::Scheme;
 use crate::{Error, Result, Size};
 
 const MAX_BYTES: usize = 256 << 20;
@@ -16,7 +18,7 @@ const MIN_BYTES: usize = 256;
 const CUTS_TRIED: usize = 64;
 
 impl Tokenizer {
-    /// The first `count` IDs that [`Tokenizer::encode`] gives for a text file, or all of them if there are fewer.
+    /// The first `count` IDs that [`Tokenizer::encode_text`] gives for a text file, or all of them if there are fewer.
     /// A byte-order mark is dropped, and CRLF reads as LF.
     pub fn encode_file(&self, path: &Path, count: usize) -> Result<Vec<u32>> {
         let mut file = File::open(path).map_err(|cause| Error::io(path, cause))?;
@@ -27,9 +29,10 @@ impl Tokenizer {
             (&mut file).take(more).read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
             let is_whole = bytes.len() < wanted;
             let text = decode(if is_whole { &bytes } else { whole_characters(&bytes) }, path)?.replace("\r\n", "\n");
-            let text = self.normalized(&text);
+            // A cut must be judged by the characters that merging will see.
+            let text = if let Scheme::Bytes(_) = self.scheme { normalized(self.scheme, &text) } else { text.into() };
             let Some(end) = (if is_whole { Some(text.len()) } else { self.last_cut(&text) }) else { continue };
-            let mut ids = self.encode(&text[..end])?;
+            let mut ids = self.encode_text(&text[..end])?;
             if is_whole || ids.len() >= count {
                 ids.truncate(count);
                 return Ok(ids);
@@ -50,7 +53,7 @@ impl Tokenizer {
 fn ends_word(before: char, after: char) -> bool {
     match after {
         ' ' => !before.is_whitespace() && before != '▁',
-        '\'' => false,
+        '\'' | '_' => false,
         '\n' | '，' | '。' | '、' => before.is_alphanumeric(),
         _ => after.is_ascii_punctuation() && before.is_alphanumeric(),
     }
@@ -84,10 +87,10 @@ mod tests {
             let tokenizer = Tokenizer::new(vocabulary(scheme, &joins, scored), Path::new("")).unwrap();
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
-            let whole = tokenizer.encode(&text).unwrap();
+            let whole = tokenizer.encode_text(&text).unwrap();
             prop_assert_eq!(tokenizer.encode_file(file.path(), count).unwrap(), &whole[..count.min(whole.len())]);
             if let Some(cut) = tokenizer.last_cut(&text) {
-                prop_assert!(whole.starts_with(&tokenizer.encode(&text[..cut]).unwrap()));
+                prop_assert!(whole.starts_with(&tokenizer.encode_text(&text[..cut]).unwrap()));
             }
         }
     }
