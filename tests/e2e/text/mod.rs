@@ -1,6 +1,7 @@
 //! From a model's name to a conversation.
 
 mod checkpoint;
+mod conversation;
 mod convert;
 mod golden;
 mod hub;

@@ -71,11 +71,11 @@ fn chats_equal_apply_chat_templates() {
     }
 }
 
-/// Spells a piece as GPT-2 spells bytes.
-fn in_alphabet(piece: &str) -> String {
+/// As GPT-2 spells bytes.
+pub fn in_alphabet(bytes: &[u8]) -> String {
     let hidden: Vec<u8> = (0..=32).chain(127..=160).chain([173]).collect();
     let code = |byte: u8| hidden.iter().position(|&it| it == byte).map_or(byte.into(), |index| 256 + index as u32);
-    piece.replace('▁', " ").bytes().filter_map(|byte| char::from_u32(code(byte))).collect()
+    bytes.iter().filter_map(|&byte| char::from_u32(code(byte))).collect()
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn all_three_spellings_of_sarvams_vocabulary_read_alike() {
     for form in ["alphabet", "raw", "scores"] {
         gguf.metadata = converted.clone();
         match form {
-            "alphabet" => as_gpt2(&mut gguf.metadata, in_alphabet),
+            "alphabet" => as_gpt2(&mut gguf.metadata, |piece| in_alphabet(piece.replace('▁', " ").as_bytes())),
             "raw" => as_gpt2(&mut gguf.metadata, str::to_owned),
             _ => {}
         }
