@@ -149,7 +149,7 @@ fn each_family_ends_a_reply_at_its_own_tokens() {
 
 #[test]
 fn a_key_that_would_change_the_ids_is_refused_by_name() {
-    for key in ["add_eos_token", "add_space_prefix", "normalizer.lowercase", "remove_extra_whitespaces"] {
+    for key in ["normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"] {
         let mut metadata = metadata(&[], "");
         metadata.set(format!("tokenizer.ggml.{key}"), true);
         assert!(open(metadata).err().unwrap().to_string().contains(key));

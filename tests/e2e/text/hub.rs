@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -24,8 +25,10 @@ struct Repository {
     breaks_at: Option<usize>,
     corrupt: bool,
     claimed_size: Option<u64>,
-    /// Each file that was asked for, with the first byte wanted.
-    downloads: Vec<(String, usize)>,
+    /// The status and headers of the next answers about files, the last first.
+    detours: Vec<String>,
+    /// Each file that was asked for, with the bytes wanted.
+    downloads: Vec<(String, Range<usize>)>,
 }
 
 fn hex(digest: &[u8]) -> String {
@@ -52,7 +55,9 @@ impl Repository {
         let header = |start: &str| request.iter().find_map(|line| line.strip_prefix(start));
         let target = request[0].split(' ').nth(1).unwrap();
         let mut sent = usize::MAX;
-        let (status, body) = if !target.contains("/owner/repo/") {
+        let (status, body) = if let Some(detour) = self.detours.pop_if(|_| target.contains("/resolve/")) {
+            (detour.replace("TARGET", target), Vec::new())
+        } else if !target.contains("/owner/repo/") {
             ("401 Unauthorized".into(), Vec::new())
         } else if target.ends_with("/revision/main") {
             ("200 OK".into(), json!({"sha": COMMIT}).to_string().into())
@@ -62,12 +67,15 @@ impl Repository {
             ("401 Unauthorized\r\nx-error-code: GatedRepo".into(), Vec::new())
         } else {
             let path = &target[target.find(COMMIT).unwrap() + COMMIT.len() + 1..];
-            let first = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-            self.downloads.push((path.into(), first));
-            let mut body = self.files[path][first..].to_vec();
+            let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+            let first = range.map_or(0, |(first, _)| first.parse().unwrap());
+            let end =
+                range.and_then(|(_, last)| last.parse().ok()).map_or(self.files[path].len(), |last: usize| last + 1);
+            self.downloads.push((path.into(), first..end));
+            let mut body = self.files[path][first..end].to_vec();
             body[0] ^= u8::from(self.corrupt);
             sent = self.breaks_at.map_or(sent, |end| end - first);
-            (if first > 0 { "206 Partial Content" } else { "200 OK" }.into(), body)
+            (if range.is_some() { "206 Partial Content" } else { "200 OK" }.into(), body)
         };
         let head = format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", body.len());
         stream.write_all(&[head.as_bytes(), &body[..sent.min(body.len())]].concat()).ok();
@@ -110,6 +118,7 @@ impl Mock {
         command.env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", self.home.path()).env("NO_PROXY", "*");
         command.env("PARTICLE_CACHE_DIR", self.home.path().join("particle"));
         command.env_remove("HF_TOKEN").env_remove("HF_HUB_CACHE").env_remove("HF_HUB_OFFLINE").args(line.split(' '));
+        command.env_remove("HF_HUB_DISABLE_IMPLICIT_TOKEN");
         command
     }
 
@@ -128,8 +137,9 @@ fn all_shards_of_the_chosen_type_land_in_the_standard_cache() {
     assert_eq!(fs::read_to_string(snapshot.join(shards[1])).unwrap(), shards[1].repeat(1000));
     assert_eq!(fs::read_to_string(cache.join("refs/main")).unwrap(), COMMIT);
     assert!(cache.join("blobs").join(hex(&sha2::Sha256::digest(shards[1].repeat(1000)))).is_file());
+    mock.repository().downloads.clear();
     mock.pull("owner/repo:Q8_0");
-    assert_eq!(mock.repository().downloads.len(), 2);
+    assert_eq!(mock.repository().downloads, []);
     assert!(refusal(&mut mock.command("pull owner/repo:IQ1_S")).contains("m-Q4_K_M.gguf"));
 }
 
@@ -140,7 +150,7 @@ fn a_broken_download_resumes_where_it_stopped() {
     assert!(refusal(&mut mock.command("pull owner/repo")).contains("stopped at 2500 of 6000 bytes"));
     mock.repository().breaks_at = None;
     assert_eq!(fs::read_to_string(mock.pull("owner/repo")).unwrap(), "m.gguf".repeat(1000));
-    assert_eq!(mock.repository().downloads.last().unwrap().1, 2500);
+    assert_eq!(mock.repository().downloads.last().unwrap().1, 2500..6000);
 }
 
 #[test]
@@ -182,5 +192,86 @@ fn an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched() {
     let mock = Mock::with_files(&["model.safetensors", "tokenizer.json", "tokenizer_config.json"]);
     mock.repository().files.insert("config.json".into(), br#"{"model_type": "bert"}"#.into());
     assert!(refusal(&mut mock.command("pull owner/repo")).contains("model_type `bert`"));
-    assert_eq!(mock.repository().downloads, [("config.json".to_owned(), 0)]);
+    assert_eq!(mock.repository().downloads, [("config.json".to_owned(), 0..22)]);
+}
+
+/// A GGUF whose header takes several requests.
+fn gguf() -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    checkpoint::write("llama", folder.path());
+    fs::write(folder.path().join("chat_template.jinja"), " ".repeat(100_000)).unwrap();
+    particle().current_dir(&folder).args("convert --source . --output m.gguf --type F32".split(' ')).assert().success();
+    fs::read(folder.path().join("m.gguf")).unwrap()
+}
+
+#[test]
+fn a_gguf_that_cannot_run_is_refused_by_its_header() {
+    let good = gguf();
+    // The key, then the bytes from its end to the one to change: a string's type and length, or a tensor's shape.
+    for (key, gap, cause) in [("general.architecture", 12, "lama`"), ("token_embd.weight", 20, "IQ1_S")] {
+        let mut bytes = good.clone();
+        let at = bytes.windows(key.len()).position(|window| window == key.as_bytes()).unwrap();
+        bytes[at + key.len() + gap] = 19;
+        let mock = Mock::new([("m.gguf".into(), bytes)]);
+        let message = refusal(&mut mock.command("pull owner/repo"));
+        assert!(message.contains("hf:owner/repo/m.gguf") && message.contains(cause), "{message}");
+        assert_eq!(Vec::from_iter(mock.repository().downloads.iter().map(|it| it.1.end)), [64 << 10, 256 << 10]);
+    }
+}
+
+#[test]
+fn a_truncated_blob_is_mended_on_use() {
+    let bytes = gguf();
+    let mock = Mock::new([("m-Q4_K_M.gguf".into(), bytes.clone())]);
+    let path = mock.pull("owner/repo");
+    let tokenize = || mock.command("tokenize --prompt a --model hf:owner/repo");
+    for (left, first) in [(&bytes[..300_000], 300_000), (b"not the start", 0)] {
+        fs::write(&path, left).unwrap();
+        assert!(refusal(tokenize().env("HF_HUB_OFFLINE", "1")).contains("m-Q4_K_M.gguf"));
+        tokenize().assert().success();
+        assert!(fs::read(&path).unwrap() == bytes);
+        assert_eq!(mock.repository().downloads.last().unwrap().1, first..bytes.len());
+    }
+    mock.repository().downloads.clear();
+    tokenize().assert().success();
+    assert_eq!(mock.repository().downloads, []);
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_but_not_for_ever() {
+    let mock = Mock::with_files(&["m.gguf"]);
+    mock.repository().detours = vec!["503 Unavailable\r\nretry-after: 0".into(); 5];
+    assert!(refusal(&mut mock.command("pull owner/repo")).contains("answered 503"));
+    mock.repository().detours = vec!["429 Too Many Requests\r\nratelimit: \"resolvers\";r=0;t=3600".into()];
+    assert!(refusal(&mut mock.command("pull owner/repo")).contains("try again in 3600 s"));
+    mock.repository().detours = vec!["502 Bad Gateway".into(), "429 Too Many Requests\r\nretry-after: 0".into()];
+    mock.pull("owner/repo");
+}
+
+#[test]
+fn the_token_follows_a_redirect_only_to_the_same_server() {
+    let mock = Mock::with_files(&["m.gguf"]);
+    let storage = Mock::with_files(&["m.gguf"]);
+    storage.repository().gated = true;
+    mock.repository().gated = true;
+    mock.repository().detours = vec![format!("302 Found\r\nlocation: {}TARGET", storage.endpoint)];
+    assert!(refusal(mock.command("pull owner/repo").env("HF_TOKEN", "mock-token")).contains("gated"));
+    mock.repository().detours = vec!["307 Temporary Redirect\r\nlocation: TARGET".into()];
+    mock.command("pull owner/repo").env("HF_TOKEN", "mock-token").assert().success();
+}
+
+#[test]
+fn the_cache_is_where_huggingface_hub_puts_it() {
+    let mock = Mock::with_files(&["m.gguf"]);
+    let home = mock.home.path();
+    for (name, value, folder) in [
+        ("HF_HOME", "~/a", "a/hub"),
+        ("HF_HUB_CACHE", "${HOME}/b", "b"),
+        ("HUGGINGFACE_HUB_CACHE", "$HOME/c", "c"),
+        ("XDG_CACHE_HOME", "~/d", "d/huggingface/hub"),
+    ] {
+        let mut command = mock.command("pull owner/repo");
+        let path = stdout(command.current_dir(home).env("HOME", home).env_remove("HF_HOME").env(name, value));
+        assert!(Path::new(&path).starts_with(home.join(folder).join("models--owner--repo")), "{path}");
+    }
 }

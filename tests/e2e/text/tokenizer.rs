@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use assert_cmd::Command;
+use particle_engine::chat::Template;
 use particle_engine::gguf::{Gguf, Metadata};
 use particle_engine::{Message, Tokenizer};
 use serde_json::{Value, json};
@@ -18,20 +20,22 @@ fn expected(kind: &str) -> Value {
     read_json(&fixture(kind).join("expected.json"))
 }
 
-/// A converted model whose `tokenizer.json` is that of `kind`, changed by `patch`.
-fn model(kind: &str, patch: &Value) -> Gguf {
-    let folder = tempfile::tempdir().unwrap();
-    checkpoint::write(if kind == "pieces" { "mixtral" } else { "llama" }, folder.path());
-    let mut file = read_json(&folder.path().join("tokenizer.json"));
+/// Writes a checkpoint whose `tokenizer.json` is that of `kind`, changed by `patch`, and gives the command to convert it.
+fn conversion(kind: &str, patch: &Value, folder: &Path) -> Command {
+    checkpoint::write(if kind == "pieces" { "mixtral" } else { "llama" }, folder);
+    let mut file = read_json(&folder.join("tokenizer.json"));
     for (pointer, value) in patch.as_object().unwrap() {
         *file.pointer_mut(pointer).unwrap() = value.clone();
     }
-    fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
-    particle()
-        .current_dir(&folder)
-        .args("convert --source . --output m.gguf --type BF16".split(' '))
-        .assert()
-        .success();
+    fs::write(folder.join("tokenizer.json"), file.to_string()).unwrap();
+    let mut command = particle();
+    command.current_dir(folder).args("convert --source . --output m.gguf --type BF16".split(' '));
+    command
+}
+
+fn model(kind: &str, patch: &Value) -> Gguf {
+    let folder = tempfile::tempdir().unwrap();
+    conversion(kind, patch, folder.path()).assert().success();
     Gguf::open(folder.path().join("m.gguf")).unwrap()
 }
 
@@ -69,6 +73,65 @@ fn chats_equal_apply_chat_templates() {
             assert_eq!(text.unwrap(), chat["text"]);
         }
     }
+}
+
+#[test]
+fn templates_behave_as_jinja2s() {
+    let snippets = read_json(&fixture("snippets.json"));
+    for (source, text) in snippets["texts"].as_object().unwrap() {
+        let template = Template::new(source, "", "").unwrap();
+        assert_eq!(template.render_with(snippets["variables"].as_object().unwrap()).unwrap(), *text);
+    }
+}
+
+#[test]
+fn what_cannot_be_followed_in_a_tokenizer_json_is_refused_by_name() {
+    let closing =
+        json!({"type": "TemplateProcessing", "single": [{"Sequence": {}}, {"SpecialToken": {"id": "<eos>"}}]});
+    for (kind, patch, cause) in [
+        ("pieces", json!({"/normalizer/content": "_"}), "`normalizer` has the step"),
+        ("pieces", json!({"/normalizer": null}), "turns spaces into"),
+        ("pieces", json!({"/model/ignore_merges": true}), "`model.ignore_merges`"),
+        ("bytes", json!({"/model": {"type": "Unigram", "vocab": []}}), "`model.type` is `Unigram`"),
+        ("bytes", json!({"/model/end_of_word_suffix": "</w>"}), "`model.end_of_word_suffix`"),
+        ("bytes", json!({"/pre_tokenizer/add_prefix_space": true}), "`pre_tokenizer` has the step"),
+        ("bytes", json!({"/post_processor": closing}), "`post_processor` has the step"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let message = refusal(&mut conversion(kind, &patch, folder.path()));
+        assert!(message.contains("tokenizer.json: ") && message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn every_eos_id_of_a_checkpoint_ends_a_reply() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = conversion("bytes", &json!({}), folder.path());
+    let mut config = read_json(&folder.path().join("config.json"));
+    config["eos_token_id"] = json!([4, 9]);
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    fs::write(folder.path().join("generation_config.json"), "\u{feff}{\"eos_token_id\": [4, 5, 6, 7]}\r\n").unwrap();
+    command.assert().success();
+    let tokenizer = Tokenizer::from_gguf(&Gguf::open(folder.path().join("m.gguf")).unwrap()).unwrap();
+    assert_eq!(Vec::from_iter((0..512).filter(|&id| tokenizer.is_end(id))), [0, 3, 4, 5, 6, 7, 9]);
+}
+
+#[test]
+fn a_gguf_that_does_not_say_how_words_split_gets_a_warning() {
+    let folder = tempfile::tempdir().unwrap();
+    conversion("bytes", &json!({}), folder.path()).assert().success();
+    let path = folder.path().join("m.gguf");
+    let warning = || {
+        let output = particle().args(["tokenize", "--prompt", "a", "--model"]).arg(&path).unwrap();
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert_eq!(warning(), "");
+    let mut bytes = fs::read(&path).unwrap();
+    let key = b"tokenizer.ggml.pre";
+    let at = bytes.windows(key.len()).position(|window| window == key).unwrap();
+    bytes[at] = b'_';
+    fs::write(&path, bytes).unwrap();
+    assert!(warning().contains("`tokenizer.ggml.pre` does not say"));
 }
 
 /// As GPT-2 spells bytes.

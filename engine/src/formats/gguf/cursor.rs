@@ -6,6 +6,8 @@ const MAX_ARRAY_LEN: u64 = 1 << 22;
 
 pub(super) struct Cursor<'a> {
     pub rest: &'a [u8],
+    /// A field went past the end.
+    pub ran_out: bool,
 }
 
 impl<'a> Cursor<'a> {
@@ -13,7 +15,8 @@ impl<'a> Cursor<'a> {
         self.rest.split_off(..len as usize).ok_or_else(|| self.too_long(len))
     }
 
-    fn too_long(&self, len: u64) -> String {
+    fn too_long(&mut self, len: u64) -> String {
+        self.ran_out = true;
         format!("needs {len} bytes where the header has {} left; the file is truncated or damaged", self.rest.len())
     }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use particle_kernels::Matrix;
 
-pub(crate) use reader::parse;
+pub(crate) use reader::{parse, parse_start};
 pub use tensor::Tensor;
 pub use value::{Array, FromValue, Metadata, Value};
 pub use writer::Writer;

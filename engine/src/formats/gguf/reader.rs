@@ -25,7 +25,11 @@ const OTHER_TYPES: [(u32, &str); 9] = [
     (43, "F8_E4M3"),
 ];
 
-impl Cursor<'_> {
+impl<'a> Cursor<'a> {
+    fn new(file: &'a [u8]) -> Self {
+        Cursor { rest: &file[..file.len().min(MAX_HEADER_BYTES)], ran_out: false }
+    }
+
     /// The offset is still relative to the tensor data.
     fn tensor(&mut self, name: &str, shard: usize) -> Parsed<Tensor> {
         let rank = u32::read(self)?;
@@ -54,14 +58,27 @@ impl Cursor<'_> {
 
 /// The metadata and tensors of the file `bytes`.
 pub(crate) fn parse(path: &Path, bytes: &[u8], shard: usize) -> Result<(Metadata, Vec<Tensor>)> {
+    parse_from(&mut Cursor::new(bytes), path, bytes.len(), shard)
+}
+
+/// The same from the `start` of a file of `size` bytes, or `None` if its header is longer than that.
+pub(crate) fn parse_start(path: &Path, start: &[u8], size: usize) -> Result<Option<(Metadata, Vec<Tensor>)>> {
+    let mut cursor = Cursor::new(start);
+    match parse_from(&mut cursor, path, size, 0) {
+        Err(_) if cursor.ran_out && start.len() < size.min(MAX_HEADER_BYTES) => Ok(None),
+        parsed => parsed.map(Some),
+    }
+}
+
+fn parse_from(cursor: &mut Cursor, path: &Path, size: usize, shard: usize) -> Result<(Metadata, Vec<Tensor>)> {
     let blame = |field: String| move |cause: String| Error::file(path, format!("{field}: {cause}"));
-    let header = &bytes[..bytes.len().min(MAX_HEADER_BYTES)];
+    let header = cursor.rest;
     let Some(rest) = header.strip_prefix(b"GGUF") else {
         let start = header[..header.len().min(24)].escape_ascii();
         return Err(Error::file(path, format!("is not a GGUF file: it starts with \"{start}\"")));
     };
-    let mut cursor = Cursor { rest };
-    let version = u32::read(&mut cursor).map_err(blame("version".into()))?;
+    cursor.rest = rest;
+    let version = u32::read(cursor).map_err(blame("version".into()))?;
     if !(2..=3).contains(&version) {
         return Err(Error::file(path, format!("has GGUF version {version}; supported: 2 and 3, little-endian")));
     }
@@ -70,15 +87,15 @@ pub(crate) fn parse(path: &Path, bytes: &[u8], shard: usize) -> Result<(Metadata
 
     let mut metadata = Metadata { path: path.into(), ..Metadata::default() };
     for index in 0..entry_count {
-        let key = String::read(&mut cursor).map_err(blame(format!("metadata key {index}")))?;
-        let value = Value::read(&mut cursor).map_err(blame(format!("`{key:.200}`")))?;
+        let key = String::read(cursor).map_err(blame(format!("metadata key {index}")))?;
+        let value = Value::read(cursor).map_err(blame(format!("`{key:.200}`")))?;
         if metadata.entries.insert(key.clone(), value).is_some() {
             return Err(metadata.error(&key, "appears twice"));
         }
     }
     let mut tensors = Vec::new();
     for index in 0..tensor_count {
-        let name = String::read(&mut cursor).map_err(blame(format!("name of tensor {index}")))?;
+        let name = String::read(cursor).map_err(blame(format!("name of tensor {index}")))?;
         tensors.push(cursor.tensor(&name, shard).map_err(blame(format!("tensor `{name:.200}`")))?);
     }
 
@@ -98,8 +115,8 @@ pub(crate) fn parse(path: &Path, bytes: &[u8], shard: usize) -> Result<(Metadata
             return Err(fault(format!("overlaps `{previous:.200}`")));
         }
         end = tensor.offset.saturating_add(tensor.size());
-        if end > bytes.len() {
-            return Err(fault(format!("ends at byte {end}, but the file has {}; it is truncated", bytes.len())));
+        if end > size {
+            return Err(fault(format!("ends at byte {end}, but the file has {size}; it is truncated")));
         }
         previous = &tensor.name;
     }

@@ -23,6 +23,7 @@ const CODE_ENDS: [&str; 3] =
 /// GGUF has keys for three ends. Further ones are under this, followed by a number.
 const MORE_ENDS: &str = "tokenizer.ggml.eog_token_id.";
 const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
+const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
 const ADD_SPACE: &str = "tokenizer.ggml.add_space_prefix";
 const PREPEND: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 const NFC: &str = "tokenizer.ggml.normalizer.nfc";
@@ -30,8 +31,7 @@ const WHOLE_WORDS: &str = "tokenizer.particle.ignore_merges";
 const TEMPLATE: &str = "tokenizer.chat_template";
 const TOOL_TEMPLATE: &str = "tokenizer.chat_template.tool_use";
 /// Each changes the IDs when it is true.
-const UNSUPPORTED: [&str; 4] = [
-    "tokenizer.ggml.add_eos_token",
+const UNSUPPORTED: [&str; 3] = [
     "tokenizer.ggml.remove_extra_whitespaces",
     "tokenizer.ggml.normalizer.lowercase",
     "tokenizer.ggml.normalizer.strip_accents",
@@ -53,6 +53,10 @@ pub fn read(metadata: &Metadata) -> Result<Vocabulary> {
         if metadata.get(key)? == Some(true) {
             return Err(metadata.error(key, "is true, which is not supported; pass --tokenizer DIR"));
         }
+    }
+    // Fine-tunes carry it over from training, and their templates do not depend on it.
+    if metadata.get(ADD_EOS)? == Some(true) {
+        log::warn!("{}", metadata.error(ADD_EOS, "is true, but a text that is to be continued gets no closing token"));
     }
     match &mut vocabulary.scheme {
         Scheme::Bytes(way) => *way = splitting(metadata)?,
@@ -77,9 +81,6 @@ fn splitting(metadata: &Metadata) -> Result<Splitting> {
     if name == FALLBACK {
         let guess = "does not say how words are split, so token IDs may not be those that the model learnt";
         log::warn!("{}", metadata.error(PRE, format!("{guess}; pass --tokenizer DIR")));
-    }
-    if metadata.get(ADD_SPACE)? == Some(true) {
-        return Err(metadata.error(ADD_SPACE, "is true, which is not supported in a byte-level vocabulary"));
     }
     let unknown = || metadata.error(PRE, format!("is `{name}`, which is not supported; pass --tokenizer DIR"));
     let named = Splitting::named(name).ok_or_else(unknown)?;

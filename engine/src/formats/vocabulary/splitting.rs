@@ -56,7 +56,7 @@ pub const KNOWN: [(&[&str], Splitting); 17] = [
     (&["llama-bpe", "llama3", "llama-v3", "falcon3", "glm4", "glm5"], Splitting { whole_words: true, ..by(&[CL100K]) }),
     (&["dbrx", "smaug-bpe", "chatglm-bpe"], by(&[CL100K])),
     (&["qwen2", "deepseek-r1-qwen", "bailingmoe", "bailingmoe2", "llada-moe"], Splitting { nfc: true, ..by(&[QWEN]) }),
-    (&["qwen35"], Splitting { nfc: true, ..by(&[QWEN35]) }),
+    (&["qwen35"], by(&[QWEN35])),
     (&["stablelm2", "hunyuan", "grok-2"], by(&[QWEN])),
     (&["gpt-4o", "llama4"], Splitting { whole_words: true, ..by(&[O200K]) }),
     (&["minimax-m2"], Splitting { nfc: true, ..by(&[O200K]) }),

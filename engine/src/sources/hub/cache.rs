@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::digest::DynDigest;
 
+use super::choose::Listing;
 use super::client::{Client, Entry, is_digest};
 use crate::os::disk::{create_folder, ensure_space, lock};
 use crate::progress::Progress;
@@ -38,51 +39,62 @@ impl HubCache {
         commits
     }
 
-    /// The paths of the files that a snapshot has.
-    pub fn files(&self, commit: &str) -> Vec<String> {
+    /// The files that a snapshot has.
+    pub fn files(&self, commit: &str) -> Listing {
         let root = self.snapshot(commit);
-        let mut files = Vec::new();
+        let mut files = Listing::new();
         let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
             for path in names(&root.join(&folder)).map(|name| format!("{folder}{name}")) {
                 match root.join(&path) {
-                    full if full.is_file() => files.push(path),
+                    full if let Some(size) = size_of_file(&full) => drop(files.insert(path, size)),
                     full if !full.is_symlink() => folders.push(path + "/"),
                     _ => {}
                 }
             }
         }
-        files.sort();
         files
+    }
+
+    /// Whether the snapshot has all the bytes of `entry`.
+    pub fn has(&self, commit: &str, entry: &Entry) -> bool {
+        size_of_file(&self.snapshot(commit).join(&entry.path)) == Some(entry.size)
+    }
+
+    /// Fails if the disk has no room for what is missing of `entries`.
+    pub fn ensure_room(&self, entries: &[&Entry]) -> Result<()> {
+        let blobs = self.folder.join("blobs");
+        let lacking = entries.iter().map(|entry| {
+            let blob = blobs.join(entry.checksum());
+            let held = size_of_file(&blob).or_else(|| size_of_file(&blob.with_extension("incomplete")));
+            entry.size.saturating_sub(held.unwrap_or(0))
+        });
+        create_folder(&blobs)?;
+        ensure_space(&blobs, lacking.fold(0, u64::saturating_add))
     }
 
     /// Downloads what is missing of `entries`, and makes `commit` the main one.
     pub fn fill(&self, client: &Client, commit: &str, entries: &[&Entry], progress: Progress) -> Result<()> {
         let blobs = self.folder.join("blobs");
         let snapshot = self.snapshot(commit);
-        let missing: Vec<_> = entries.iter().filter(|entry| !snapshot.join(&entry.path).is_file()).collect();
+        let missing: Vec<_> = entries.iter().filter(|entry| !self.has(commit, entry)).collect();
         let total = missing.iter().fold(0u64, |total, entry| total.saturating_add(entry.size));
-        let sizes = missing.iter().flat_map(|entry| {
-            let blob = blobs.join(entry.checksum());
-            fs::metadata(&blob).or_else(|_| fs::metadata(blob.with_extension("incomplete")))
-        });
         create_folder(&blobs)?;
-        ensure_space(&blobs, total.saturating_sub(sizes.map(|held| held.len()).sum()))?;
-
         let mut done = 0;
         for entry in missing {
             let blob = blobs.join(entry.checksum());
             let link = snapshot.join(&entry.path);
             let _lock = lock(&self.locks.join(format!("{}.lock", entry.checksum())))?;
-            if !blob.is_file() {
+            if size_of_file(&blob) != Some(entry.size) {
                 let label = format!("fetching {}", client.repo);
                 download(client, commit, entry, &blob, &mut |held| progress(&label, done + held, total))?;
             }
             done += entry.size;
             create_folder(link.parent().unwrap_or(&snapshot))?;
             let target = format!("{}blobs/{}", "../".repeat(2 + entry.path.matches('/').count()), entry.checksum());
-            // A link that is already there led to a deleted blob, or was just made by another process.
-            if !link.is_symlink() {
+            // What is already there led to the blob that was just mended, or is a damaged copy of it.
+            if !self.has(commit, entry) {
+                fs::remove_file(&link).ok();
                 crate::os::symlink(target, &link).map_err(|error| Error::io(&link, error))?;
             }
         }
@@ -91,23 +103,30 @@ impl HubCache {
     }
 }
 
-/// Continues `BLOB.incomplete`, and gives it the blob's name once its checksum is right.
+/// Continues `BLOB.incomplete`, and gives it the blob's name once its checksum is right. A blob of the wrong
+/// size counts as incomplete.
 fn download(client: &Client, commit: &str, entry: &Entry, blob: &Path, progress: &mut dyn FnMut(u64)) -> Result<()> {
     let partial = blob.with_extension("incomplete");
     let on_disk = |error| Error::io(&partial, error);
+    if blob.is_file() {
+        fs::rename(blob, &partial).map_err(on_disk)?;
+    }
     let mut file = File::options().read(true).append(true).create(true).open(&partial).map_err(on_disk)?;
     let mut digest: Box<dyn DynDigest> = match entry.checksum().len() {
         64 => Box::new(sha2::Sha256::default()),
         _ => Box::new(<sha1::Sha1 as sha1::Digest>::new_with_prefix(format!("blob {}\0", entry.size))),
     };
-    let (mut buffer, mut held, mut failures) = (vec![0; 1 << 20], 0, 0);
+    let mut buffer = vec![0; 1 << 20];
+    let mut held = 0;
+    let mut failures = 0;
     while let count @ 1.. = file.read(&mut buffer).map_err(on_disk)? {
         digest.update(&buffer[..count]);
         held += count as u64;
         progress(held.min(entry.size));
     }
+    let is_resumed = held > 0;
     while held < entry.size {
-        let mut body = client.read(commit, &entry.path, held)?.take(entry.size - held);
+        let mut body = client.read(commit, entry, held..entry.size)?;
         let cause = loop {
             let count = match body.read(&mut buffer) {
                 Ok(0) => break io::ErrorKind::UnexpectedEof.into(),
@@ -116,7 +135,8 @@ fn download(client: &Client, commit: &str, entry: &Entry, blob: &Path, progress:
             };
             file.write_all(&buffer[..count]).map_err(on_disk)?;
             digest.update(&buffer[..count]);
-            (held, failures) = (held + count as u64, 0);
+            held += count as u64;
+            failures = 0;
             progress(held);
         };
         failures += 1;
@@ -127,9 +147,12 @@ fn download(client: &Client, commit: &str, entry: &Entry, blob: &Path, progress:
             );
         }
     }
-    let found: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+    let found = hex::encode(digest.finalize());
     if !found.eq_ignore_ascii_case(entry.checksum()) {
         fs::remove_file(&partial).map_err(on_disk)?;
+        if is_resumed {
+            return download(client, commit, entry, blob, progress);
+        }
         let path = &entry.path;
         let expected = entry.checksum();
         return Err(
@@ -137,6 +160,10 @@ fn download(client: &Client, commit: &str, entry: &Entry, blob: &Path, progress:
         );
     }
     file.sync_all().and_then(|()| fs::rename(&partial, blob)).map_err(on_disk)
+}
+
+fn size_of_file(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|file| file.len())
 }
 
 fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {

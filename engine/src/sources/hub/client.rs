@@ -1,16 +1,16 @@
 //! The hub's HTTP interface.
 
 use std::io::{self, Read};
+use std::ops::Range;
 use std::path::{Component, Path};
-use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use ureq::Body;
 use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
 
 use super::Hub;
+use super::http::{Http, asked_wait, header};
 use crate::{Error, Result};
 
 /// Pages of a listing to follow, of up to a thousand files each.
@@ -52,26 +52,12 @@ pub fn failure(name: &str, cause: impl std::fmt::Display) -> Error {
 pub struct Client<'a> {
     hub: &'a Hub,
     pub repo: &'a str,
-    agent: Agent,
+    http: Http,
 }
 
 impl<'a> Client<'a> {
     pub fn new(hub: &'a Hub, repo: &'a str) -> Self {
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-        #[cfg(target_os = "macos")]
-        let tls = tls.provider(ureq::tls::TlsProvider::NativeTls);
-        #[cfg(not(target_os = "macos"))]
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but its successor takes minutes to build")]
-        let tls = tls.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-        // By default the token does not follow a redirect, which leads to a storage host.
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("particle/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .timeout_resolve(Some(Duration::from_secs(15)))
-            .timeout_connect(Some(Duration::from_secs(15)))
-            .timeout_per_read(Some(Duration::from_secs(120)));
-        Self { hub, repo, agent: config.build().into() }
+        Self { hub, repo, http: Http::new(hub.token.clone()) }
     }
 
     /// The newest commit of the main branch, and its files.
@@ -81,12 +67,12 @@ impl<'a> Client<'a> {
             sha: String,
         }
         let api = format!("{}/api/models/{}", self.hub.endpoint, self.repo);
-        let Revision { sha } = self.json(self.get(&format!("{api}/revision/main"), 0)?)?;
+        let Revision { sha } = self.json(self.get(&format!("{api}/revision/main"), None)?)?;
         let mut entries = Vec::<Entry>::new();
         let mut url = format!("{api}/tree/{sha}?recursive=true");
         for _ in 0..MAX_PAGES {
-            let response = self.get(&url, 0)?;
-            let link = response.headers().get("link").and_then(|link| link.to_str().ok());
+            let response = self.get(&url, None)?;
+            let link = header(&response, "link");
             let next = link.and_then(|link| link.split_once(">; rel=\"next\"")?.0.rsplit_once('?'));
             // Only the cursor is taken from the link, so that the token goes to no other host.
             let next = next.map(|(_, query)| format!("{api}/tree/{sha}?{query}"));
@@ -102,17 +88,22 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// The bytes of a file from `offset` on.
-    pub fn read(&self, commit: &str, path: &str, offset: u64) -> Result<impl Read + use<>> {
+    /// Some bytes of a file, or fewer if the connection breaks.
+    pub fn read(&self, commit: &str, entry: &Entry, bytes: Range<u64>) -> Result<impl Read + use<>> {
         const ESCAPED: &percent_encoding::AsciiSet =
             &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
-        let path = percent_encoding::utf8_percent_encode(path, ESCAPED);
-        let response = self.get(&format!("{}/{}/resolve/{commit}/{path}", self.hub.endpoint, self.repo), offset)?;
+        let path = percent_encoding::utf8_percent_encode(&entry.path, ESCAPED);
+        let range = match bytes {
+            Range { start, end } if end < entry.size => Some(format!("bytes={start}-{}", end - 1)),
+            Range { start, .. } => (start > 0).then(|| format!("bytes={start}-")),
+        };
+        let url = format!("{}/{}/resolve/{commit}/{path}", self.hub.endpoint, self.repo);
+        let response = self.get(&url, range.as_deref())?;
         // A server may ignore the range and send everything.
-        let skip = if response.status() == 206 { 0 } else { offset };
+        let skip = if response.status() == 206 { 0 } else { bytes.start };
         let mut reader = response.into_body().into_reader();
         io::copy(&mut reader.by_ref().take(skip), &mut io::sink()).map_err(|error| self.error(error))?;
-        Ok(reader)
+        Ok(reader.take(bytes.end - bytes.start))
     }
 
     /// It leaves out a password in the endpoint.
@@ -126,27 +117,22 @@ impl<'a> Client<'a> {
         failure(self.repo, message)
     }
 
-    fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {
+    fn get(&self, url: &str, range: Option<&str>) -> Result<Response<Body>> {
         let endpoint = &self.hub.endpoint;
         if self.hub.offline {
             return Err(self.error("it must be fetched, but HF_HUB_OFFLINE is set"));
         }
-        let mut request = self.agent.get(url);
-        if let Some(token) = &self.hub.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        if offset > 0 {
-            request = request.header("range", format!("bytes={offset}-"));
-        }
-        let response = request.call().map_err(|error| self.error(format!("cannot reach {endpoint}: {error}")))?;
-        let gated = response.headers().get("x-error-code").is_some_and(|code| code == "GatedRepo");
+        let response =
+            self.http.get(url, range).map_err(|error| self.error(format!("cannot reach {endpoint}: {error}")))?;
+        let gated = header(&response, "x-error-code") == Some("GatedRepo");
+        let when = asked_wait(&response).map_or("later".into(), |wait| format!("in {} s", wait.as_secs()));
         Err(self.error(match response.status().as_u16() {
             200 | 206 => return Ok(response),
             _ if gated => format!("the model is gated: accept its terms at {endpoint}/{} and set HF_TOKEN", self.repo),
             status @ (401 | 403 | 404) => {
                 format!("not found, or not open to you (HTTP {status}): check the name; if it is private, set HF_TOKEN")
             }
-            _ => format!("{endpoint} answered {}; try again later", response.status()),
+            _ => format!("{endpoint} answered {}; try again {when}", response.status()),
         }))
     }
 

@@ -3,6 +3,8 @@
 mod cache;
 mod choose;
 mod client;
+mod header;
+mod http;
 mod place;
 
 use std::fs;
@@ -10,25 +12,30 @@ use std::path::PathBuf;
 
 use cache::HubCache;
 pub use choose::DEFAULT_QUANT;
-use choose::{Choice, checkpoint, choose};
+use choose::{Choice, Listing, checkpoint, choose};
 use client::{Client, Entry, failure};
 pub use place::Hub;
 
 use crate::Result;
+use crate::formats::gguf::Gguf;
+use crate::formats::safetensors;
 use crate::os::disk::make_once;
 use crate::progress::Progress;
 use crate::sources::convert::{Recipe, config, convert};
 
 impl Hub {
-    /// The GGUF for `OWNER/REPO[:QUANT]`. The network is used only if it is not already here.
+    /// The GGUF for `OWNER/REPO[:QUANT]`. The network is used only if it is not already here, whole.
     pub fn resolve(&self, name: &str, progress: Progress) -> Result<PathBuf> {
         let (repo, quant) = parse(name)?;
         // With no type named, a cached file of another type serves only if the hub cannot be asked.
-        let cached = self.cached(repo, quant.or(Some(DEFAULT_QUANT)), progress);
-        cached.unwrap_or_else(|| match Client::new(self, repo).list() {
+        let cached = match self.cached(repo, quant.or(Some(DEFAULT_QUANT)), progress) {
+            Some(Ok(path)) if Gguf::open(&path).is_ok() => return Ok(path),
+            absent_or_damaged => absent_or_damaged,
+        };
+        match Client::new(self, repo).list() {
             Ok(listing) => self.fetch(repo, quant, listing, progress),
-            Err(error) => self.cached(repo, quant, progress).unwrap_or(Err(error)),
-        })
+            Err(error) => cached.or_else(|| self.cached(repo, quant, progress)).unwrap_or(Err(error)),
+        }
     }
 
     fn cached(&self, repo: &str, quant: Option<&str>, progress: Progress) -> Option<Result<PathBuf>> {
@@ -55,11 +62,16 @@ impl Hub {
     pub fn checkpoint(&self, name: &str, progress: Progress) -> Result<PathBuf> {
         let (repo, None) = parse(name)? else { return Err(failure(name, "a checkpoint is named without a type")) };
         let cache = HubCache::new(&self.cache, repo);
-        if let Some(commit) = cache.commits().iter().find(|commit| checkpoint(&cache.files(commit)).is_ok()) {
-            return Ok(cache.snapshot(commit));
+        let cached = cache.commits().into_iter().find(|commit| checkpoint(&cache.files(commit)).is_ok());
+        let cached = cached.map(|commit| cache.snapshot(&commit));
+        if let Some(folder) = cached.as_ref().filter(|folder| safetensors::open(folder).is_ok()) {
+            return Ok(folder.clone());
         }
-        let (commit, entries) = Client::new(self, repo).list()?;
-        let files = checkpoint(&paths(&entries)).map_err(|lack| failure(repo, lack))?;
+        let (commit, entries) = match Client::new(self, repo).list() {
+            Ok(listing) => listing,
+            Err(error) => return cached.ok_or(error),
+        };
+        let files = checkpoint(&listing(&entries)).map_err(|lack| failure(repo, lack))?;
         self.download(repo, &commit, &entries, &files, progress)?;
         Ok(cache.snapshot(&commit))
     }
@@ -71,7 +83,7 @@ impl Hub {
         (commit, entries): (String, Vec<Entry>),
         progress: Progress,
     ) -> Result<PathBuf> {
-        let choice = choose(&paths(&entries), quant).map_err(|lack| failure(repo, lack))?;
+        let choice = choose(&listing(&entries), quant).map_err(|lack| failure(repo, lack))?;
         self.download(repo, &commit, &entries, choice.files(), progress)?;
         self.finish(repo, &commit, choice, progress)
     }
@@ -87,10 +99,14 @@ impl Hub {
         let cache = HubCache::new(&self.cache, repo);
         let client = Client::new(self, repo);
         let wanted: Vec<_> = files.iter().filter_map(|file| entries.iter().find(|entry| &entry.path == file)).collect();
+        let missing = Vec::from_iter(wanted.iter().copied().filter(|entry| !cache.has(commit, entry)));
+        cache.ensure_room(&missing)?;
         if files[0] == "config.json" {
             // A model that cannot be converted is refused before its weights are fetched.
             cache.fill(&client, commit, &wanted[..1], &mut |_, _, _| ())?;
             config::read(&cache.snapshot(commit))?;
+        } else if !missing.is_empty() {
+            header::check(&client, commit, &wanted)?;
         }
         cache.fill(&client, commit, &wanted, progress)
     }
@@ -118,8 +134,8 @@ pub fn name_in(spec: &str) -> Option<&str> {
     spec.split_once(':').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("hf")).map(|(_, name)| name)
 }
 
-fn paths(entries: &[Entry]) -> Vec<String> {
-    entries.iter().map(|entry| entry.path.clone()).collect()
+fn listing(entries: &[Entry]) -> Listing {
+    entries.iter().map(|entry| (entry.path.clone(), entry.size)).collect()
 }
 
 /// Splits `OWNER/REPO[:QUANT]`. The names become parts of paths and addresses, so they are held to the hub's rules.

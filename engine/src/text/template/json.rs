@@ -3,6 +3,8 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
+use super::values::is_scientific;
+
 const MAX_DEPTH: usize = 128;
 
 struct Style {
@@ -31,7 +33,7 @@ impl Style {
             _ if depth > MAX_DEPTH => return Err(invalid(format!("a value is nested more than {MAX_DEPTH} deep"))),
             ValueKind::Map => ('{', '}'),
             ValueKind::Seq | ValueKind::Iterable => ('[', ']'),
-            ValueKind::Number => return Ok(value.to_string()),
+            kind if kind == ValueKind::Number || is_scientific(value) => return Ok(value.to_string()),
             _ => return serde_json::to_string(value).map_err(invalid),
         };
         let is_map = open == '{';

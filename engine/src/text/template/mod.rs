@@ -2,10 +2,10 @@
 
 mod jinja2;
 mod json;
+mod values;
 
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 
@@ -78,7 +78,7 @@ impl Template {
     /// The text for any `variables`, `messages` among them. It does not tell the template's control tokens from those
     /// in a message, as [`crate::Tokenizer::encode_chat`] does.
     pub fn render_with(&self, variables: &Map<String, Value>) -> Result<String> {
-        self.jinja.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(failure)
+        self.jinja.get_template(NAME).and_then(|template| template.render(values::from_map(variables))).map_err(failure)
     }
 }
 

@@ -40,7 +40,8 @@ impl Tokenizer {
         let shield = shield.as_ref().map_err(|cause| bad_vocabulary(&self.origin, cause))?;
         let encode = |messages: &[Value]| {
             let no_mark = || Error::Invalid("the messages hold every ideograph of CJK Extension B; drop one".into());
-            let given = json!([messages, variables]).to_string();
+            // Writing JSON doubles each backslash.
+            let given = json!([messages, variables]).to_string().replace(r"\\", r"\");
             let mark = shield::unused_mark(&[&given, template.source()]).ok_or_else(no_mark)?;
             let mut context: Map<_, _> =
                 variables.iter().map(|(name, value)| (name.clone(), shield.value(value, mark))).collect();
