@@ -9,7 +9,7 @@ from pathlib import Path
 
 Name = tuple[str, ...]
 
-ROOTS = [Path("kernels/src"), Path("engine/src"), Path("harness/src"), Path("cli")]
+ROOTS = [Path("kernels/src"), Path("engine/src"), Path("harness/src"), Path("server/src"), Path("cli")]
 # From the lowest up. Every other module of the engine is below them all.
 FLOORS = ["formats", "model", "experts", "sources", "runner", "text"]
 SYSTEM_CALL = re.compile(r"\b(?:libc|rustix|memmap2|std::os)::")

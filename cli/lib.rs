@@ -16,6 +16,8 @@ mod prepare_cache;
 mod pull;
 mod report;
 mod run;
+mod sampling;
+mod serve;
 mod signals;
 mod synth;
 mod tokenize;
@@ -40,6 +42,8 @@ enum Command {
     Report(report::Args),
     /// Generate text, or chat
     Run(Box<run::Args>),
+    /// Serve a model over HTTP, with OpenAI's API
+    Serve(Box<serve::Args>),
     /// Time one pass over fixed token IDs
     Bench(bench::Args),
     /// Write raw little-endian f32 logits: the prompt's last position, then each decode step
@@ -87,6 +91,7 @@ pub fn main() -> ExitCode {
         Command::Probe(args) => helpers::probe(args),
         Command::Balloon => helpers::balloon(),
         Command::Run(args) => run::run(*args),
+        Command::Serve(args) => serve::run(*args),
         Command::Bench(args) => bench::run(args),
         Command::Logits(args) => logits::run(args),
         Command::Tokenize(args) => tokenize::run(args),

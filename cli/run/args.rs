@@ -3,9 +3,8 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use particle_engine::Sampling;
-
 use crate::args::{ModelArgs, SettingsArgs};
+use crate::sampling::SamplingArgs;
 use crate::tokenize::TextArgs;
 
 #[derive(clap::Args)]
@@ -33,18 +32,11 @@ pub struct Args {
     /// The most tokens in a reply [default: 1024, or what the context has left]
     #[arg(long, value_name = "N")]
     pub(super) max_new: Option<NonZeroUsize>,
-    /// 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature, allow_negative_numbers = true)]
-    pub(super) temperature: f32,
-    /// With a temperature, draw among the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = Sampling::default().top_k)]
-    pub(super) top_k: usize,
-    /// With a temperature, draw among the fewest tokens that hold this share of the probability
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p, allow_negative_numbers = true)]
-    pub(super) top_p: f32,
-    /// Seed of the draws
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().seed)]
-    pub(super) seed: u64,
+    /// End a reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(super) stop: Vec<String>,
+    #[command(flatten)]
+    pub(super) sampling: SamplingArgs,
     /// Guess that repeated text goes on repeating, which changes the speed and never the tokens
     #[arg(long, value_name = "true|false", default_value_t = true, num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
     pub(super) speculate: bool,

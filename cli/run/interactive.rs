@@ -1,6 +1,7 @@
 //! `run --interactive`.
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -11,10 +12,14 @@ use rustyline::{Behavior, Config, DefaultEditor};
 use signal_hook::consts::SIGINT;
 
 use super::runner::{Runner, note};
+use super::saving::{load, save};
 
-const HELP: &str = "/new    forget the conversation; the weights stay loaded
-/help   list these commands
-/quit   leave, as Ctrl-D does
+const HELP: &str = "/new        forget the conversation; the weights stay loaded
+/save FILE  write the conversation, with what has been computed of it
+/load FILE  go on from a saved conversation
+/help       list these commands
+/quit       leave, as Ctrl-D does
+//TEXT      send /TEXT as a message
 Ctrl-C cancels a reply, and takes its turn out of the conversation.";
 
 pub fn converse(runner: &mut Runner, mut first: Option<String>, prepare: bool) -> Result<()> {
@@ -37,8 +42,15 @@ pub fn converse(runner: &mut Runner, mut first: Option<String>, prepare: bool) -
             line => line?,
         };
         let line = line.trim_start_matches('\u{feff}');
-        match line.trim().to_lowercase().as_str() {
+        let (word, file) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
+        match word.to_lowercase().as_str() {
             "" => {}
+            word @ ("/quit" | "/help" | "/new") if !file.is_empty() => note(&format!("{word} takes nothing after it.")),
+            word @ ("/save" | "/load") if file.is_empty() => note(&format!("{word} needs the name of a file.")),
+            word @ ("/save" | "/load") => {
+                let outcome = if word == "/save" { save } else { load }(runner, Path::new(file.trim()));
+                note(&outcome.unwrap_or_else(|error| format!("error: {error:#}")));
+            }
             "/quit" => break,
             "/help" => note(HELP),
             "/new" => {
@@ -46,10 +58,14 @@ pub fn converse(runner: &mut Runner, mut first: Option<String>, prepare: bool) -
                 runner.generator.session.rewind(0);
                 note("Started a new conversation.");
             }
-            word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
+            // A path or a comment is a message.
+            word if word.strip_prefix('/').is_some_and(|name| !name.contains(['/', '.', '*'])) => {
                 note(&format!("{word} is not a command; see /help."));
             }
-            _ => match runner.turn(line).map_err(|error| error.downcast()) {
+            _ => match runner
+                .turn(line.strip_prefix('/').filter(|rest| is_escaped(rest)).unwrap_or(line))
+                .map_err(|error| error.downcast())
+            {
                 Ok(_) => {}
                 Err(Ok(Error::Invalid(cause))) => {
                     note(&format!(
@@ -84,4 +100,9 @@ fn read(
     waiting.store(false, SeqCst);
     cancel.store(false, SeqCst);
     line
+}
+
+/// Whether what follows a first slash would itself be taken for a command.
+fn is_escaped(rest: &str) -> bool {
+    rest.strip_prefix('/').is_some_and(|name| name.starts_with(char::is_alphabetic))
 }

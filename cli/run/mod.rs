@@ -4,6 +4,7 @@ mod args;
 mod interactive;
 mod metrics;
 mod runner;
+mod saving;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
@@ -29,8 +30,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.inspect {
         return crate::inspect::describe(&*model.open()?, &settings).map(|()| ExitCode::SUCCESS);
     }
-    let Args { temperature, top_k, top_p, seed, .. } = args;
-    let sampler = Sampler::new(Sampling { temperature, top_k, top_p, seed })?;
+    let sampler = Sampler::new(args.sampling.over(Sampling::default()))?;
     let is_piped = args.text.prompt.as_deref() == Some("-");
     ensure!(!(args.interactive && is_piped), "--interactive reads messages from stdin, so it excludes `--prompt -`");
     let text = if args.interactive { args.text.given()? } else { Some(args.text.required()?) };
@@ -61,7 +61,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         settings = settings.with_room_for(wanted.min(model.config.context));
     }
     let session = Session::new(model, &settings)?;
-    let generator = Generator { session, tokenizer, sampler, max_new, speculate: args.speculate };
+    let generator =
+        Generator { session, tokenizer, sampler, max_new, stops: args.stop.clone(), speculate: args.speculate };
     let mut runner = Runner::new(generator, chat, &args, start.elapsed().as_secs_f64())?;
 
     let mut status = 0;

@@ -97,6 +97,7 @@ fn footer(reply: &Reply, load_s: Option<f64>) -> String {
     summary.extend(reply.first_token_s.map(|seconds| format!("first token {seconds:.2} s")));
     summary.push(match reply.stop {
         Stop::End => "ended by the model".into(),
+        Stop::String => "stopped at --stop".into(),
         Stop::Limit => "stopped at --max-new".into(),
         Stop::Context => "stopped at --max-context".into(),
         Stop::Cancelled => "cancelled".into(),

@@ -44,9 +44,12 @@ pub use settings::{SETTINGS, Settings};
 pub use size::Size;
 pub use sources::{convert, hub, packing as pack, source, synth, tokens};
 pub use text::chat::{Chat, Message};
-pub use text::generate::{Generator, Reply, Sampler, Sampling, Stop};
+pub use text::generate::{
+    Candidates, Generator, Logprobs, Penalties, Reply, Sampler, Sampling, Stop, StopStrings, common_prefix,
+};
+pub use text::saved::Saved;
 pub use text::tokenizer::{TextStream, Tokenizer};
-pub use text::{chat, workload};
+pub use text::{chat, parse, workload};
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("weights are used as GGUF stores them and mapped whole, which needs a 64-bit little-endian machine");

@@ -4,5 +4,6 @@ mod basics;
 mod common;
 mod files;
 mod harness;
+mod server;
 mod storage;
 mod text;

@@ -1,12 +1,23 @@
 //! Locks and free space, for the code that writes into shared folders.
 
 use std::fs::{self, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result, Size};
 
 pub fn create_folder(path: &Path) -> Result<PathBuf> {
     fs::create_dir_all(path).map(|()| path.to_owned()).map_err(|error| Error::io(path, error))
+}
+
+/// A folder that only this user can open. One that exists already must be the user's, and not writable by others.
+pub fn create_private_folder(path: &Path) -> Result<()> {
+    let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    let folder = created.and_then(|()| path.metadata()).map_err(|error| Error::io(path, error))?;
+    if folder.uid() != rustix::process::geteuid().as_raw() || folder.mode() & 0o022 != 0 {
+        return Err(Error::file(path, "other users can write to this folder; name your own, or run `chmod 700` on it"));
+    }
+    Ok(())
 }
 
 /// Waits for the exclusive lock on `path`, which lasts as long as the file that is returned.

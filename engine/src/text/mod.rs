@@ -3,6 +3,8 @@
 pub mod chat;
 pub mod generate;
 mod messages;
+pub mod parse;
+pub mod saved;
 mod template;
 pub mod tokenizer;
 pub mod workload;

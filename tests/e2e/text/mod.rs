@@ -1,6 +1,6 @@
 //! From a model's name to a conversation.
 
-mod checkpoint;
+pub mod checkpoint;
 mod conversation;
 mod convert;
 mod golden;

@@ -155,6 +155,43 @@ fn a_conversation_reuses_its_prefix_and_is_kept_at_the_context_limit() {
 }
 
 #[test]
+fn a_saved_conversation_goes_on_in_another_process() {
+    let tiny = Tiny::new();
+    let converse = |script: &str| {
+        let output = tiny.run("--interactive --max-new 6 --no-idle-preparation").write_stdin(script).output().unwrap();
+        (String::from_utf8(output.stderr).unwrap(), tiny.turns())
+    };
+    let (log, turns) = converse("the river\n/save my chat\n/save sarvam_moe.gguf\n/sav chat\nthe town\n");
+    assert!(log.contains("is not a saved conversation") && log.contains("/sav is not a command"), "{log}");
+    let (_, resumed) = converse("/load my chat\nthe town\n");
+    assert_eq!(
+        (&resumed[0]["tokens"], &resumed[0]["reused_tokens"]),
+        (&turns[1]["tokens"], &turns[1]["reused_tokens"])
+    );
+
+    let path = tiny.folder.path().join("my chat");
+    let mut bytes = fs::read(&path).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(&path, bytes).unwrap();
+    let (log, afresh) = converse("/load my chat\nthe river\n");
+    assert!(log.contains("is damaged") && afresh[0]["tokens"] == turns[0]["tokens"], "{log}");
+}
+
+#[test]
+fn a_stop_string_ends_a_reply_and_a_penalty_changes_it() {
+    let tiny = Tiny::new();
+    let reply = |flags: &str| stdout(&mut tiny.run(&format!("--raw --prompt river --max-new 40{flags}")));
+    let plain = reply("");
+    let stop = plain.chars().skip(4).find(char::is_ascii_alphabetic).unwrap();
+    assert_eq!(reply(&format!(" --stop {stop}")), format!("{}\n", plain.split(stop).next().unwrap()));
+    assert_eq!(tiny.turns()[0]["stop"], "string");
+    let penalized = reply(" --presence-penalty -2");
+    assert_ne!(penalized, plain);
+    assert_eq!(reply(" --presence-penalty -2 --speculate false"), penalized);
+}
+
+#[test]
 fn raw_turns_are_independent() {
     let tiny = Tiny::new();
     let alone = ["river", "town"].map(|prompt| stdout(&mut tiny.run(&format!("--raw --max-new 6 --prompt {prompt}"))));

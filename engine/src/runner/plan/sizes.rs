@@ -39,7 +39,7 @@ pub struct Plan {
     pub(crate) bytes_by_kind: [u64; 3],
     /// What windows and recurrent states can take for one sequence with its checkpoints, counted in KV pages. `kv_cache` includes it.
     #[serde(skip)]
-    pub(super) reserved_pages: usize,
+    pub reserved_pages: usize,
     /// The most tokens that go through the layers together.
     pub batch: usize,
     pub(super) scratch_per_token: u64,

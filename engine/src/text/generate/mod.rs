@@ -1,13 +1,22 @@
 //! Turns a prompt into streamed text.
 
+mod candidates;
+mod logprobs;
+mod penalties;
 mod sampling;
 mod speculation;
+mod stops;
 
 use std::ops::ControlFlow;
 use std::time::Instant;
 
+pub use candidates::Candidates;
+pub use logprobs::Logprobs;
+pub use penalties::Penalties;
 pub use sampling::{Sampler, Sampling};
 use speculation::Speculator;
+pub use stops::StopStrings;
+pub(crate) use stops::before_partial;
 
 use crate::text::tokenizer::TextStream;
 use crate::{Error, Metrics, Result, Session, Tokenizer};
@@ -18,6 +27,8 @@ use crate::{Error, Metrics, Result, Session, Tokenizer};
 pub enum Stop {
     /// The model ended its text or its turn.
     End,
+    /// The text came to a stop string.
+    String,
     /// The reply has as many tokens as it may.
     Limit,
     /// The context is full, before the default limit.
@@ -60,6 +71,8 @@ pub struct Generator {
     pub sampler: Sampler,
     /// The most tokens in a reply. If it is stated, a prompt must leave room for all of them.
     pub max_new: Option<usize>,
+    /// A reply ends before the first of these.
+    pub stops: Vec<String>,
     /// Whether to try prompt lookup, which changes the speed and never the tokens.
     pub speculate: bool,
 }
@@ -70,7 +83,7 @@ impl Generator {
 
     /// Greedy, with the default limit.
     pub fn new(session: Session, tokenizer: Tokenizer) -> Self {
-        Self { session, tokenizer, sampler: Sampler::default(), max_new: None, speculate: true }
+        Self { session, tokenizer, sampler: Sampler::default(), max_new: None, stops: Vec::new(), speculate: true }
     }
 
     /// Continues `prompt`, and hands `on_text` whole characters as they come.
@@ -78,11 +91,13 @@ impl Generator {
         let limit = self.allowance(prompt)?;
         let mut reply = Reply { prompt_tokens: prompt.len(), ..Reply::default() };
         let mut stream = TextStream::default();
+        let mut stops = StopStrings::new(&self.stops);
         let mut text = String::new();
         let mut emit = |piece: String| {
             text += &piece;
             if piece.is_empty() { ControlFlow::Continue(()) } else { on_text(&piece) }
         };
+        self.sampler.begin(prompt);
         self.session.take_metrics();
         let start = Instant::now();
         // The last token is always fed, for its logits.
@@ -107,8 +122,11 @@ impl Generator {
                 if self.tokenizer.is_end(token) {
                     break 'reply Stop::End;
                 }
-                if emit(stream.push(self.tokenizer.bytes(token))).is_break() {
+                if emit(stops.push(&stream.push(self.tokenizer.bytes(token)))).is_break() {
                     break 'reply Stop::Cancelled;
+                }
+                if stops.is_hit() {
+                    break 'reply Stop::String;
                 }
             }
             let Some(spare) = (prompt.len() + limit - 1).checked_sub(all.len()) else { break at_limit };
@@ -125,7 +143,7 @@ impl Generator {
             }
         };
         if reply.stop != Stop::Cancelled {
-            let _ = emit(stream.finish());
+            let _ = emit(stops.push(&stream.finish()) + &stops.finish());
         }
         (reply.decode_s, reply.decode) = (start.elapsed().as_secs_f64() - reply.prefill_s, self.session.take_metrics());
         let tokens = all.split_off(prompt.len());
@@ -188,6 +206,7 @@ impl Generator {
     }
 }
 
-pub(crate) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
+/// How many tokens two texts begin with alike.
+pub fn common_prefix(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -88,6 +88,11 @@ impl Encoder {
         ids(whole.as_ref().map_err(ToString::to_string)?, &parts)
     }
 
+    /// From now on, every text uses the tables of the whole vocabulary.
+    pub fn expect_many(&self) {
+        self.texts_left.store(0, Ordering::Relaxed);
+    }
+
     /// Whether a token could reach from the character `before` into `after`. It may err towards yes.
     pub fn may_join(&self, before: char, after: char) -> bool {
         let before = before.to_string().into_bytes();

@@ -99,6 +99,17 @@ impl Tokenizer {
         self.framing.ends.contains(&id)
     }
 
+    /// Builds now the tables that many texts call for, so that no later text waits for them.
+    pub fn warm_up(&self) -> Result<()> {
+        self.encoder.expect_many();
+        self.encode_bare("a").map(drop)
+    }
+
+    /// The opening and closing tokens, and the source of the chat template.
+    pub fn framing(&self) -> &Framing {
+        &self.framing
+    }
+
     /// Whether encoding puts a space before the text, which a reply's first token then carries too.
     pub fn adds_space(&self) -> bool {
         matches!(self.scheme, Scheme::Pieces(prefix) if prefix != Prefix::None)
