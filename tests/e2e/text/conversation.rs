@@ -112,6 +112,11 @@ fn messages_in_openais_shape_suit_a_template() {
 }
 
 #[test]
+fn an_empty_template_counts_as_none() {
+    assert!(chat("\n", json!([]), json!({})).unwrap_err().to_string().contains("has no chat template"));
+}
+
+#[test]
 fn tools_choose_their_own_template() {
     let mut metadata = metadata(&[], "plain");
     metadata.set("tokenizer.chat_template.tool_use", "{{ tools[0] }}");

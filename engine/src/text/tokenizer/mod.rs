@@ -118,7 +118,8 @@ impl Tokenizer {
     /// The model's chat template, compiled.
     pub fn template(&self) -> Result<Template> {
         let missing = || Error::Invalid("the model has no chat template: pass --raw, or --tokenizer DIR".into());
-        self.compile(self.framing.template.as_deref().ok_or_else(missing)?)
+        let source = self.framing.template.as_deref().filter(|source| !source.trim().is_empty());
+        self.compile(source.ok_or_else(missing)?)
     }
 
     fn compile(&self, source: &str) -> Result<Template> {
