@@ -2,7 +2,9 @@
 
 use crate::os::FileExt;
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,29 +18,66 @@ use crate::{Error, Result};
 const MAX_HEADER: u64 = 100_000_000;
 
 /// A tensor of the checkpoint.
+#[derive(Clone)]
 pub struct StoredTensor {
     file: Arc<(PathBuf, File)>,
-    name: String,
     offset: u64,
-    format: Format,
+    pub name: String,
+    pub dtype: Dtype,
     /// The tensor's shape, with the row length last.
     pub shape: Vec<usize>,
 }
 
 impl StoredTensor {
-    /// Fills `values`, by way of the buffer `bytes`, starting `first` values into the tensor.
-    pub fn read(&self, first: usize, bytes: &mut Vec<u8>, values: &mut [f32]) -> Result<()> {
-        let (path, file) = &*self.file;
-        bytes.resize(self.format.bytes(values.len()), 0);
-        let offset = self.offset + self.format.bytes(first) as u64;
-        file.read_exact_at(bytes, offset).map_err(|error| Error::io(path, error))?;
-        self.format.decode(bytes, values);
-        // Quantizing would turn these into ordinary numbers, and hide the damage.
-        if values.iter().fold(false, |found, value| found | !value.is_finite()) {
-            return Err(Error::file(path, format!("tensor {} holds a NaN or an infinity", self.name)));
-        }
-        Ok(())
+    /// "FILE: tensor NAME problem".
+    pub fn error(&self, problem: impl Display) -> Error {
+        Error::file(&self.file.0, format!("tensor {:.200} {problem}", self.name))
     }
+
+    /// The number of its elements.
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn bytes(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let (path, file) = &*self.file;
+        let mut bytes = vec![0; range.len()];
+        file.read_exact_at(&mut bytes, self.offset + range.start as u64).map_err(|error| Error::io(path, error))?;
+        Ok(bytes)
+    }
+
+    /// The elements in `range`.
+    pub fn floats(&self, range: Range<usize>) -> Result<Vec<f32>> {
+        let format = match self.dtype {
+            Dtype::F32 => Format::F32,
+            Dtype::F16 => Format::F16,
+            Dtype::BF16 => Format::BF16,
+            Dtype::F8_E4M3 => return Ok(self.bytes(range)?.into_iter().map(e4m3).collect()),
+            other => return Err(self.error(format!("is {other}; only F32, F16, BF16 and F8_E4M3 convert"))),
+        };
+        let mut values = vec![0.0; range.len()];
+        format.decode(&self.bytes(format.bytes(range.start)..format.bytes(range.end))?, &mut values);
+        Ok(values)
+    }
+
+    /// All of a vector that should have `count` of them.
+    pub fn whole_numbers(&self, count: usize) -> Result<Vec<u64>> {
+        if self.dtype != Dtype::I64 || self.shape != [count] {
+            return Err(self.error(format!("should be {count} numbers in I64, not {:?} in {}", self.shape, self.dtype)));
+        }
+        let whole =
+            |&bytes| u64::try_from(i64::from_le_bytes(bytes)).map_err(|_| self.error("holds a negative number"));
+        self.bytes(0..8 * count)?.as_chunks().0.iter().map(whole).collect()
+    }
+}
+
+/// A sign, four bits of exponent with a bias of 7, and three of mantissa. It has no infinity.
+fn e4m3(byte: u8) -> f32 {
+    let exponent = (byte >> 3) & 15;
+    let mantissa = u32::from(byte & 7);
+    let steps = if exponent == 0 { 2 * mantissa } else { (8 + mantissa) << exponent };
+    let magnitude = if byte & 127 == 127 { f32::NAN } else { steps as f32 / 1024.0 };
+    if byte < 128 { magnitude } else { -magnitude }
 }
 
 /// Every tensor in `folder`, by name: those of `model.safetensors`, or of the shards that the index names.
@@ -80,17 +119,11 @@ fn read_header(path: &Path, tensors: &mut BTreeMap<String, StoredTensor>) -> Res
     }
     let file = Arc::new((path.to_owned(), file));
     for (name, info) in header.tensors() {
-        let format = match info.dtype {
-            Dtype::F32 => Format::F32,
-            Dtype::F16 => Format::F16,
-            Dtype::BF16 => Format::BF16,
-            other => {
-                return Err(Error::file(path, format!("tensor {name} is {other}; only F32, F16 and BF16 convert")));
-            }
-        };
         let offset = 8 + length + info.data_offsets.0 as u64;
-        tensors
-            .insert(name.clone(), StoredTensor { file: file.clone(), name, offset, format, shape: info.shape.clone() });
+        let tensor = StoredTensor { file: file.clone(), offset, name, dtype: info.dtype, shape: info.shape.clone() };
+        if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
+            return Err(twin.error(format!("is also in {}", path.display())));
+        }
     }
     Ok(())
 }

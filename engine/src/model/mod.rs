@@ -22,6 +22,7 @@ use sha2::{Digest, Sha256};
 
 pub use config::Config;
 pub use family::{FAMILIES, Family, Mixers, QkNorm, Trait};
+pub(crate) use keys::{MAX_HEADS, MAX_LAYERS};
 pub use ngrams::NgramHash;
 pub use particle_kernels::{Layer, Routed};
 use tensors::Stored;

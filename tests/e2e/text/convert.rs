@@ -53,7 +53,7 @@ fn a_bad_checkpoint_is_explained_and_leaves_nothing() {
         ("model.safetensors", replace("q_proj.weight", "q_proj.bias_x"), "q_proj.bias_x is not supported"),
         ("config.json", replace("\"num_experts\":4", "\"num_experts\":5"), "expert 4 lacks"),
         ("config.json", replace("\"num_hidden_layers\":2", "\"num_hidden_layers\":3"), "blk.2"),
-        ("config.json", replace("{", "{\"clip_qkv\":8,"), "clip_qkv = 8"),
+        ("config.json", replace("{", "{\"clip_qkv\":8,"), "`clip_qkv` is 8"),
         ("config.json", replace("{", "{,"), "config.json"),
         ("tokenizer.json", replace("\"normalizer\":null", "\"normalizer\":{\"type\":\"Lowercase\"}"), "Lowercase"),
     ];

@@ -8,7 +8,8 @@ use particle_engine::gguf::{Gguf, Tensor, Writer};
 use particle_engine::{Model, Session, Settings};
 use particle_kernels::Format;
 
-use super::checkpoint::{self, FAMILIES, fixture};
+use super::checkpoint::{self, fixture};
+use super::configs::{DEEP, WIDE};
 
 const PROMPT: usize = 40;
 
@@ -43,14 +44,14 @@ fn check(model: &Path, name: &str) {
 
 #[test]
 fn every_architecture_agrees_with_llama_cpp() {
-    let models = FAMILIES.map(|family| checkpoint::model(family, "BF16", &kept_folder(family)));
-    models.iter().zip(FAMILIES).for_each(|(model, family)| check(model, family));
+    let models = WIDE.map(|family| checkpoint::model(family, "BF16", &kept_folder(family)));
+    models.iter().zip(WIDE).for_each(|(model, family)| check(model, family));
 }
 
 #[test]
 fn every_weight_type_agrees_with_llama_cpp() {
     let scratch = tempfile::tempdir().unwrap();
-    let plain = Gguf::open(checkpoint::model("mixtral", "F32", scratch.path())).unwrap();
+    let plain = Gguf::open(checkpoint::model(DEEP, "F32", scratch.path())).unwrap();
     let mut formats = Format::ALL.iter().rev().cycle();
     let mut retype = |tensor: &Tensor| match tensor.shape.len() > 1 && !tensor.name.contains("gate_inp") {
         true => Tensor { format: *formats.next().unwrap(), ..tensor.clone() },

@@ -1,48 +1,34 @@
 //! Streams a safetensors checkpoint into a GGUF, in memory that does not grow with the model.
 
+mod check;
 pub(crate) mod config;
+mod fields;
+mod header;
+mod mixers;
+mod model_types;
+mod names;
+mod ngrams;
 mod plan;
 mod recipe;
+mod rope;
+mod routing;
+mod source;
+mod view;
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::sync_channel;
 
-use crate::formats::safetensors::StoredTensor;
 use particle_kernels::{Format, Quantizer};
 pub use recipe::Recipe;
 pub(crate) use recipe::is_sensitive;
+use view::View;
 
 use crate::formats::gguf::{Tensor, Writer};
 use crate::formats::{safetensors, vocabulary};
 use crate::progress::Progress;
 use crate::{Error, Result, machine};
-
-/// About how many weights a thread takes at a time.
-const PIECE: usize = 1 << 18;
-
-/// Whole rows of one tensor.
-struct Piece<'a> {
-    source: &'a StoredTensor,
-    weights: Range<usize>,
-    format: Format,
-    columns: usize,
-    /// The rows in a head, if their two halves are to be interleaved.
-    head: Option<usize>,
-}
-
-impl Piece<'_> {
-    fn encode(&self, bytes: &mut Vec<u8>, values: &mut Vec<f32>) -> Result<Vec<u8>> {
-        values.resize(self.weights.len(), 0.0);
-        self.source.read(self.weights.start, bytes, values)?;
-        let blocks = Quantizer::new(self.format).expect("recipes use formats that can be written").quantize(values);
-        let Some(head) = self.head else { return Ok(blocks) };
-        let rows: Vec<&[u8]> = blocks.chunks(self.format.bytes(self.columns)).collect();
-        let pairs = rows.chunks(head).flat_map(|rows| (0..head).map(|row| rows[row / 2 + row % 2 * head / 2]));
-        Ok(pairs.collect::<Vec<_>>().concat())
-    }
-}
 
 /// Writes the checkpoint in `folder` as the GGUF `output`, which must not exist and appears only when it is whole.
 pub fn convert(
@@ -54,64 +40,71 @@ pub fn convert(
     cancel: &AtomicBool,
 ) -> Result<()> {
     let mut layout = config::read(folder)?;
-    let sources = safetensors::open(folder)?;
-    let planned = plan::plan(&sources, &layout).map_err(|cause| Error::file(folder, cause))?;
-    vocabulary::metadata::write(vocabulary::folder::read(folder, layout.vocabulary)?, &mut layout.metadata);
-    layout.metadata.set("general.name", name);
-    layout.metadata.set("general.file_type", recipe.file_type());
-    layout.metadata.set("general.quantization_version", 2u32);
+    let layers = layout.config.shape.layers;
+    let mut stored = safetensors::open(folder)?;
+    stored.retain(|name, _| plan::is_needed(name, layers));
+    ngrams::write(&mut stored, &mut layout)?;
+    let sources = source::pair(stored, layout.fp8_block)?;
+    let plan = plan::plan(&sources, &layout)?;
+    let floats = check::check(folder, &plan, &layout)?;
+
+    let metadata = &mut layout.header.metadata;
+    let tokens = layout.fields.count("vocab_size")? as usize;
+    vocabulary::metadata::write(vocabulary::folder::read(folder, tokens)?, metadata);
+    metadata.set("general.name", name);
+    metadata.set("general.file_type", recipe.file_type());
+    metadata.set("general.quantization_version", 2u32);
 
     let mut tensors = Vec::new();
-    let mut pieces = Vec::new();
     if !layout.rope_divisors.is_empty() {
         tensors.push(Tensor::new("rope_freqs.weight", &[layout.rope_divisors.len()], Format::F32));
     }
-    let has_head = planned.iter().any(|tensor| tensor.role == "output");
-    for tensor in &planned {
-        let shape: Vec<usize> = tensor.shape.iter().rev().copied().collect();
-        let role = if tensor.role == "token_embd" && !has_head { "output" } else { tensor.role };
-        let columns = shape[0];
-        let depth = (tensor.layer.unwrap_or(0), layout.layers);
-        let format = if shape.len() == 1 { Format::F32 } else { recipe.format(role, depth, columns) };
-        let head = layout.interleave.filter(|_| matches!(role, "attn_q" | "attn_k"));
-        let step = PIECE.next_multiple_of(columns * head.unwrap_or(1));
-        if head.is_some_and(|head| shape.len() != 2 || !shape[1].is_multiple_of(head)) {
-            return Err(Error::file(folder, format!("{} is not made of whole heads", tensor.name())));
-        }
-        for (source, part) in &tensor.parts {
-            let ranges = part.clone().step_by(step).map(|start| start..part.end.min(start + step));
-            pieces.extend(ranges.map(|weights| Piece { source, weights, format, columns, head }));
-        }
-        tensors.push(Tensor::new(tensor.name(), &shape, format));
+    let mut in_order = Vec::from_iter(&plan);
+    in_order.sort_by_key(|(_, tensor)| (tensor.layer, tensor.role));
+    let mut views = Vec::new();
+    for (name, tensor) in in_order {
+        let shape = Vec::from_iter(tensor.view.shape.iter().rev().copied());
+        let is_head = tensor.role == "token_embd" && !plan.contains_key("output.weight");
+        let format = if shape.len() == 1 || floats.contains(name) {
+            Format::F32
+        } else if tensor.view.is_mxfp4() && recipe.keeps_mxfp4() {
+            Format::MXFP4
+        } else {
+            recipe.format(if is_head { "output" } else { tensor.role }, (tensor.layer.unwrap_or(0), layers), shape[0])
+        };
+        tensors.push(Tensor::new(name, &shape, format));
+        views.push((&tensor.view, format));
     }
     let total = tensors.iter().map(|tensor| tensor.size() as u64).sum();
-    let mut writer = Writer::create(output, &layout.metadata, &tensors)?;
+    let mut writer = Writer::create(output, metadata, &tensors)?;
     writer.write(bytemuck::cast_slice(&layout.rope_divisors))?;
     let mut written = size_of_val(&layout.rope_divisors[..]) as u64;
     let label = format!("converting to {recipe}");
-    encode_in_order(&pieces, |bytes| {
+    encode_in_order(&views, |bytes| {
         written += bytes.len() as u64;
         progress(&label, written, total);
         if cancel.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { writer.write(bytes) }
     })?;
-    writer.finish()?;
-    // The loader knows which tensors and shapes the configuration calls for.
-    crate::Model::open(output).map(drop).map_err(|cause| {
-        std::fs::remove_file(output).ok();
-        Error::file(folder, format!("the checkpoint does not match its config.json: {cause}"))
-    })
+    writer.finish()
+}
+
+fn encode(view: &View, piece: Range<usize>, format: Format) -> Result<Vec<u8>> {
+    if format == Format::MXFP4 {
+        return view.mxfp4_blocks(piece);
+    }
+    Ok(Quantizer::new(format).expect("recipes use formats that can be written").quantize(&view.values(piece)?))
 }
 
 /// Threads take the pieces in turn, and each runs a few ahead of `write`.
-fn encode_in_order(pieces: &[Piece], mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+fn encode_in_order(views: &[(&View, Format)], mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let threads = machine::cores();
     std::thread::scope(|scope| {
         let start = |first| {
-            let (sender, receiver) = sync_channel(8);
-            let mut own = pieces.iter().skip(first).step_by(threads);
-            let mut bytes = Vec::new();
-            let mut values = Vec::new();
-            scope.spawn(move || own.try_for_each(|piece| sender.send(piece.encode(&mut bytes, &mut values)).ok()));
+            let (sender, receiver) = sync_channel(4);
+            let all = views.iter().flat_map(|&(view, format)| view.pieces().map(move |piece| (view, piece, format)));
+            let mut own = all.skip(first).step_by(threads);
+            scope
+                .spawn(move || own.try_for_each(|(view, piece, format)| sender.send(encode(view, piece, format)).ok()));
             receiver
         };
         let queues: Vec<_> = (0..threads).map(start).collect();

@@ -12,6 +12,9 @@ const MIXES: [(&str, Format); 6] =
     [("Q4_K_M", Q4_K), ("Q5_K_M", Q5_K), ("Q6_K", Q6_K), ("Q8_0", Q8_0), ("BF16", BF16), ("F32", F32)];
 const EXPERT_FORMATS: [Format; 7] = [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_0, BF16];
 
+/// Parts of the names of the matrices that gate, select, or expand a low rank. They are a small share of any model.
+const SMALL_AND_SENSITIVE: [&str; 7] = ["ssm_alpha", "ssm_beta", "ssm_ba", "hc_", "indexer", "attn_k_b", "attn_v_b"];
+
 /// A mix of formats, written `MIX` or `MIX+EXPERTS`. `Q3_K` and `Q2_K` alone are short for `Q4_K_M+..`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Recipe {
@@ -65,6 +68,11 @@ impl Recipe {
         }
     }
 
+    /// Experts that come as MXFP4 stay so, which loses nothing, unless a type was named for them.
+    pub(super) fn keeps_mxfp4(self) -> bool {
+        self.experts.is_none()
+    }
+
     /// The format of the matrix `role` (its name without layer or suffix), whose rows have `columns` weights.
     /// `depth` is its layer and the number of layers.
     pub(super) fn format(self, role: &str, (layer, layers): (usize, usize), columns: usize) -> Format {
@@ -73,6 +81,7 @@ impl Recipe {
             (_, Some(format)) if role.ends_with("_exps") => format,
             _ if !matches!(self.base, Q4_K | Q5_K) => self.base,
             ("output", _) => Q6_K,
+            _ if SMALL_AND_SENSITIVE.iter().any(|part| role.contains(part)) => Q8_0,
             ("attn_qkv", _) => Q5_K,
             _ if is_sensitive(layer, layers) && (role == "attn_v" || role.starts_with("ffn_down")) => Q6_K,
             _ => self.base,
