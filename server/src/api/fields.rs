@@ -34,6 +34,11 @@ impl Fields {
             .map_err(|cause| Failure::field(name, cause))
     }
 
+    /// A field, which stays unread.
+    pub fn peek(&self, name: &str) -> &Value {
+        self.unread.get(name).unwrap_or(&Value::Null)
+    }
+
     pub fn required<T: DeserializeOwned>(&mut self, name: &'static str) -> Outcome<T> {
         self.take(name)?.ok_or_else(|| Failure::field(name, "it is missing"))
     }

@@ -19,3 +19,4 @@ pub use fields::Fields;
 pub use generating::Request;
 pub use reply::Replier;
 pub use tokens::{detokenize, tokenize, tokenizer_info};
+pub use tools::may_need_grammar;

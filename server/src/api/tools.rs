@@ -13,6 +13,8 @@ use crate::grammar::{Answer, Form};
 const MOST_TOOLS: usize = 256;
 /// Of all schemas that one request has enforced.
 const LARGEST_SCHEMAS: usize = 64 << 10;
+/// Of one object. The time to compile grows with their square.
+const MOST_PROPERTIES: usize = 256;
 const MOST_REFERENCES: usize = 512;
 static ANY_OBJECT: LazyLock<Value> = LazyLock::new(|| json!({"type": "object"}));
 
@@ -21,6 +23,13 @@ enum Choice {
     Auto,
     Required,
     Named(String),
+}
+
+/// Whether reading a request may take the compiling of a schema.
+pub fn may_need_grammar(fields: &Fields) -> bool {
+    let choice = fields.peek("tool_choice");
+    let has_strict = fields.peek("tools").as_array().is_some_and(|tools| tools.iter().any(is_strict));
+    has_strict || choice.is_object() || choice == "required" || !fields.peek("response_format").is_null()
 }
 
 pub struct Tools {
@@ -72,13 +81,23 @@ impl Tools {
             (name(tool), schema.unwrap_or(&ANY_OBJECT))
         });
         let tools = Vec::from_iter(tools);
-        let text: String = tools.iter().map(|tool| tool.1).chain(&self.schema).map(Value::to_string).collect();
+        let schemas = || tools.iter().map(|tool| tool.1).chain(&self.schema);
+        let is_narrow = schemas().all(|schema| most_properties(schema) <= MOST_PROPERTIES);
+        require(is_narrow, field, format!("an object may have at most {MOST_PROPERTIES} properties"))?;
+        let text: String = schemas().map(Value::to_string).collect();
         let cause = format!("schemas of {} bytes are beyond the limit of {}", text.len(), Size(LARGEST_SCHEMAS as u64));
         require(text.len() <= LARGEST_SCHEMAS, field, cause)?;
         let references = text.matches("\"$ref\"").count();
         require(references <= MOST_REFERENCES, field, format!("there may be at most {MOST_REFERENCES} of `$ref`"))?;
         Ok(Some((Form { answer, tools, is_reasoning }, field)))
     }
+}
+
+fn most_properties(schema: &Value) -> usize {
+    let named = schema["properties"].as_object().map_or(0, |properties| properties.len());
+    let required = schema["required"].as_array().map_or(0, Vec::len);
+    let members = schema.as_object().into_iter().flat_map(|members| members.values());
+    members.chain(schema.as_array().into_iter().flatten()).map(most_properties).fold(named.max(required), usize::max)
 }
 
 fn name(tool: &Value) -> &str {

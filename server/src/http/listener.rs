@@ -70,6 +70,7 @@ async fn converse(mut stream: TcpStream, routes: Arc<Routes>, stopping: watch::R
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(routes.client_timeout)
+        .max_header_size(LARGEST_HEADERS)
         .max_buf_size(LARGEST_HEADERS)
         .serve_connection(TokioIo::new(Box::pin(writer)), service);
     until_closed(connection, stopping, http1::Connection::graceful_shutdown).await.map_err(io::Error::other)?;

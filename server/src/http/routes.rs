@@ -11,6 +11,8 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use particle_engine::Size;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
 
 use super::events::{Events, worker_gone};
 use crate::api::{self, Context, Fields, Replier};
@@ -36,6 +38,8 @@ pub struct Routes {
     bodies: Quota,
     choices: Quota,
     tokens: Quota,
+    /// Schemas are compiled one at a time, so that a thread is always left for other requests.
+    compiler: Arc<Mutex<()>>,
 }
 
 impl Routes {
@@ -56,6 +60,7 @@ impl Routes {
             bodies: Quota::new(BODY_BYTES, "bytes of bodies being read"),
             choices: Quota::new(max_queue, "choices in the queue"),
             tokens: Quota::new(QUEUED_TOKENS, "prompt tokens in the queue"),
+            compiler: Arc::default(),
         }
     }
 
@@ -122,11 +127,22 @@ impl Routes {
         let received = tokio::time::timeout(self.client_timeout, self.receive(body)).await;
         let (bytes, share) = received.map_err(|_| Failure::new(StatusCode::REQUEST_TIMEOUT, too_slow))??;
         let context = self.context.clone();
+        let work = move || match Fields::parse(&bytes)? {
+            fields if api::may_need_grammar(&fields) => Ok(Err((bytes, share))),
+            fields => interpret(fields, &context).map(Ok),
+        };
+        let (bytes, share) = match spawn_blocking(work).await.map_err(Failure::internal)?? {
+            Ok(request) => return Ok(request),
+            Err(postponed) => postponed,
+        };
+        // It waits as bytes, which take much less memory than values.
+        let turn = self.compiler.clone().lock_owned().await;
+        let context = self.context.clone();
         let work = move || {
-            let _share = share;
+            let _held = (turn, share);
             interpret(Fields::parse(&bytes)?, &context)
         };
-        tokio::task::spawn_blocking(work).await.map_err(Failure::internal)?
+        spawn_blocking(work).await.map_err(Failure::internal)?
     }
 
     async fn receive(&self, mut body: Incoming) -> Outcome<(Vec<u8>, Share)> {

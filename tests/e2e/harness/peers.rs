@@ -65,3 +65,14 @@ fn a_regression_beyond_the_limit_fails_the_run() {
     lab.run("report out --fail-on-regression 15").expect(0);
     lab.run("report out").expect(0);
 }
+
+#[test]
+fn a_server_is_timed_under_requests_with_arrival_times() {
+    let lab = Lab::new();
+    let request = |at_s| format!(r#"{{"at_s": {at_s}, "prompt_tokens": 9, "max_tokens": 8}}"#);
+    lab.write("requests.json", format!("[{}, {}]", request(0.0), request(0.02)));
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/experiments/server_arm.py");
+    let words = "'{args}', '--particle', '{particle}', '--requests', 'requests.json'";
+    let candidates = lab.candidates(&format!("[[candidate]]\ncommand = ['python3', '{script}', {words}]"), 0);
+    assert!(candidates[0]["decode_tps"].is_f64() && lab.read("out/result.json").contains("median_first_token_s"));
+}

@@ -77,6 +77,10 @@ fn a_bad_or_unsupported_field_is_named() {
     let chats = [
         ("response_format", schema(chain(250))),
         ("response_format", schema(chain(300))),
+        (
+            "response_format",
+            schema(json!({"items": {"required": Value::from_iter((0..300).map(|at| at.to_string()))}})),
+        ),
         ("temperature", json!("hot")),
         ("top_p", json!(1.5)),
         ("n", json!(0)),

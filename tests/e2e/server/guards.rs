@@ -49,6 +49,7 @@ fn what_is_too_large_or_too_slow_is_refused() {
     refuses("[".repeat(100_000), 400, "nested");
     refuses(format!("[{}0]", "0,".repeat(1 << 19)), 400, "values");
     refuses("{\"prompt\":".into(), 400, "is not JSON");
+    assert_eq!(client.get_with("/health", &format!("Host: localhost\r\nX: {}", "a".repeat(65 << 10))).status, 431);
     assert_eq!([client.get("/nothing").status, client.get(COMPLETIONS).status], [404, 405]);
 
     let impatient = Process::start("--model synth:tiny --client-timeout 1");

@@ -37,7 +37,9 @@ fn sum_of_exps(logits: &[f32], largest: f32) -> f64 {
         Isa::Avx2(simd) => sum_with(simd, logits, largest),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(simd) => sum_with(simd, logits, largest),
-        _ => sum_with(particle_kernels::simd::Scalar, logits, largest),
+        #[cfg(target_arch = "aarch64")]
+        Isa::Neon(simd) => sum_with(simd, logits, largest),
+        Isa::Scalar(simd) => sum_with(simd, logits, largest),
     }
 }
 

@@ -142,6 +142,8 @@ impl Dialect {
         let has_signs = |syntax: &&CallSyntax| match syntax.body {
             Body::Invoke(prefix) => template.contains(syntax.sign) && template.contains(prefix),
             Body::QwenXml => template.contains(syntax.sign) && template.contains(HERMES.sign),
+            // MiniMax M3 puts tags of its own between the same markers.
+            Body::Json => template.contains(syntax.sign) && !template.contains("<invoke"),
             _ => template.contains(syntax.sign),
         };
         let calls = SYNTAXES.iter().find(has_signs);
