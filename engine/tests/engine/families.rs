@@ -19,6 +19,25 @@ fn family(name: &str) -> &'static Arc<Model> {
     families().iter().find(|model| model.config.architecture == name).unwrap()
 }
 
+/// tests/fixtures/make_families.py wrote what is expected.
+#[test]
+fn the_reference_has_the_logits_of_llama_cpp() {
+    let token = |at: u32| if at == 150 || at == 297 { 2 } else { (at * at * 7 + at * 37 + 5) % 512 };
+    for model in families() {
+        let name = &model.config.architecture;
+        let bytes =
+            std::fs::read(format!("{}/../tests/fixtures/families/{name}.f32", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let expected = Vec::from_iter(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+        let actual = open(model, "reference=true").feed(&Vec::from_iter((0..300).map(token))).unwrap().to_vec();
+        let error = expected.iter().zip(&actual).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+        // llama.cpp takes GELU from a table of halves.
+        assert!(
+            expected.len() == actual.len() && error < if name == "gemma4" { 5e-3 } else { 1e-3 },
+            "{name}: {error}"
+        );
+    }
+}
+
 #[test]
 fn threads_chunks_instruction_sets_and_cache_sizes_change_no_bit() {
     for model in families() {

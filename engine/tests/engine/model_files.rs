@@ -104,7 +104,7 @@ fn damaged_headers_are_refused_with_their_cause() {
         (patched("tokenizer.ggml.tokens", 8, &huge), "`tokenizer.ggml.tokens`: the count"),
         (patched("token_embd.weight", 4, &[0; 8]), "impossible shape"),
         (patched("token_embd.weight", 12, &huge), "impossible shape"),
-        (patched("token_embd.weight", 20, &[16]), "unsupported weight type IQ2_XXS"),
+        (patched("token_embd.weight", 20, &[19]), "unsupported weight type IQ1_S"),
         (patched("output_norm.weight", 16, &[0; 8]), "overlaps"),
         (patched("output_norm.weight", 16, &huge), "not a multiple of the alignment"),
     ] {
@@ -137,19 +137,40 @@ fn models_that_cannot_be_run_rightly_are_refused_with_their_cause() {
         (set("bailingmoe2.embedding_length", 0u32.into()), "embedding_length` is 0"),
         (set("bailingmoe2.expert_used_count", 17u32.into()), "outside 1 to 16"),
         (set("bailingmoe2.expert_feed_forward_length", 512u32.into()), "but the metadata implies [256, 512, 16]"),
+        (set("bailingmoe2.attention.causal", false.into()), "attention.causal` is false"),
+        (set("prism.hadamard.version", 1u32.into()), "`prism.hadamard.version` says"),
+        (set("bailingmoe2.attention.head_count_kv", vec![2, 2].into()), "has no entry 2"),
+        (set("bailingmoe2.expert_used_count", vec![0, 6, 5, 6].into()), "differs between layers 1 and 2"),
+        (set("bailingmoe2.expert_group_count", 3u32.into()), "does not divide 16 experts"),
+        (set("bailingmoe2.expert_group_count", 4u32.into()), "expert_group_used_count` is 1, outside 2 to 4"),
+        (set("bailingmoe2.rope.dimension_sections", vec![8; 4].into()), "a fourth section"),
         (set("bailingmoe2.rope.freq_base", f32::NAN.into()), "not a positive number"),
         (
             edited(|_, tensors| tensors.retain(|tensor| tensor.name != "blk.2.ffn_norm.weight")),
             "`blk.2.ffn_norm.weight` is missing",
         ),
         (
-            edited(|_, tensors| tensors.push(Tensor { name: "blk.0.attn_qkv.bias".into(), ..tensors[1].clone() })),
+            edited(|_, tensors| tensors.push(Tensor { name: "blk.0.attn_norm.bias".into(), ..tensors[1].clone() })),
             "has no place",
         ),
         (edited(|_, tensors| tensors.push(tensors[1].clone())), "appears twice"),
     ] {
         assert!(message.contains(cause), "{message} lacks {cause}");
     }
+}
+
+#[test]
+fn another_familys_key_and_a_list_of_equal_values_change_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let Gguf { mut metadata, tensors, .. } = Gguf::open(tiny_path()).unwrap();
+    for key in ["logit_scale", "embedding_scale", "residual_scale", "attention.scale", "final_logit_softcapping"] {
+        metadata.set(format!("bailingmoe2.{key}"), 4f32);
+    }
+    metadata.set("bailingmoe2.attention.sliding_window", 2u32);
+    metadata.set("bailingmoe2.attention.head_count_kv", vec![2u32; 4]);
+    metadata.set("bailingmoe2.expert_feed_forward_length", vec![0, 256, 256, 256]);
+    write(&folder.path().join("m.gguf"), &metadata, &tensors);
+    assert_eq!(Model::open(folder.path().join("m.gguf")).unwrap().config, Model::open(tiny_path()).unwrap().config);
 }
 
 proptest! {

@@ -115,3 +115,36 @@ proptest! {
         }
     }
 }
+
+/// The sums come from llama.cpp's `gguf.dequantize` of the same bytes, which reach every entry of each code book.
+#[test]
+fn weights_are_those_that_llama_cpp_decodes() {
+    for (format, expected) in [
+        (Format::IQ2_XXS, 33380155.625),
+        (Format::IQ2_XS, 22552245.375),
+        (Format::IQ2_S, 3415292.75),
+        (Format::IQ3_XXS, -56467077.0),
+        (Format::IQ3_S, 67111194.0),
+        (Format::Q2_0, 16557720.0),
+        (Format::Q4_1, 139606491.0),
+        (Format::Q5_1, 270306026.0),
+        (Format::MXFP4, -638724.0),
+    ] {
+        let mixed = |index: usize| {
+            let product = (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            ((product ^ product >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8
+        };
+        let mut bytes = Vec::from_iter((0..1024 * format.block_bytes()).map(mixed));
+        // Factors of 1 keep the sum exact.
+        let factors: &[u8] = match format {
+            Format::MXFP4 => &[128],
+            Format::Q4_1 | Format::Q5_1 => &[0, 0x3c, 0, 0x3c],
+            _ => &[0, 0x3c],
+        };
+        bytes.chunks_mut(format.block_bytes()).for_each(|block| block[..factors.len()].copy_from_slice(factors));
+        let mut weights = vec![0.0; 1024 * format.block_len()];
+        format.decode(&bytes, &mut weights);
+        let terms = weights.iter().enumerate().map(|(index, &weight)| f64::from(weight) * (index % 1009 + 1) as f64);
+        assert_eq!(terms.sum::<f64>(), expected, "{format}");
+    }
+}

@@ -100,7 +100,11 @@ fn the_largest_codes_times_the_largest_inputs_do_not_saturate() {
     for (format, activations) in arithmetics().filter(|(format, _)| format.is_quantized()) {
         // As an f16, 0x7b7b is finite; the other bytes put every code at or near its top.
         for byte in [0x7b, 0xfb] {
-            let matrix = Matrix::from_bytes(format, 256, &vec![byte; format.bytes(17 * 256)]).unwrap();
+            let mut bytes = vec![byte; format.bytes(17 * 256)];
+            if format == Format::MXFP4 {
+                bytes.iter_mut().step_by(format.block_bytes()).for_each(|exponent| *exponent = 127);
+            }
+            let matrix = Matrix::from_bytes(format, 256, &bytes).unwrap();
             let (expected, _) = exact(activations, &matrix, &[-1.0; 256])[0];
             let close = |&actual: &f32| approx::relative_eq!(f64::from(actual), expected, max_relative = 1e-4);
             each_product(&matrix, activations, &[-1.0; 256], |out| {

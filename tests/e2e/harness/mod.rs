@@ -4,6 +4,7 @@ mod axes;
 mod builds;
 mod changes;
 mod experiment;
+mod families;
 mod machine;
 mod parity;
 mod peers;

@@ -9,7 +9,11 @@ use super::{Lab, PARTICLE};
 
 /// Writes `name`, a copy of the tiny model in which `damage` has changed one tensor's bytes.
 pub fn plant(lab: &Lab, name: &str, tensor: &str, damage: impl FnOnce(&mut [u8])) {
-    lab.run(&format!("synth tiny --out {name}")).expect(0);
+    plant_in(lab, "tiny", name, tensor, damage);
+}
+
+pub fn plant_in(lab: &Lab, preset: &str, name: &str, tensor: &str, damage: impl FnOnce(&mut [u8])) {
+    lab.run(&format!("synth {preset} --out {name}")).expect(0);
     let place: Range<usize> = {
         let gguf = Gguf::open(lab.path(name)).unwrap();
         gguf.matrix(gguf.tensor(tensor).unwrap()).span()

@@ -297,6 +297,7 @@ pub static PRESETS: &[Preset] = &[
     Preset {
         counts: [&[("expert_gating_func", 2), ("rope.dimension_count", 32)], &[]],
         factors: QWEN.factors,
+        dense_width: 96,
         optional: &["output.weight", "exp_probs_b.bias"],
         ..tiny("tiny-minimax-m2", "minimax-m2", GLM)
     },
