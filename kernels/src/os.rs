@@ -53,6 +53,25 @@ impl Memory {
         let _ = self.map.advise(memmap2::Advice::PopulateWrite);
     }
 
+    /// Keeps a range from being compressed or swapped, as far as the system allows. What was released must be held
+    /// again before it is used, or macOS leaves it out of the footprint.
+    pub fn hold(&self, range: Range<usize>) {
+        let start = range.start - range.start % rustix::param::page_size();
+        let pages = self.start_of(&(start..range.end)).cast();
+        let len = range.end - start;
+        // SAFETY: the range is mapped, and none of these calls changes what is in it.
+        unsafe {
+            #[cfg(target_os = "macos")]
+            if self.writable {
+                let _ = self.map.unchecked_advise_range(UncheckedAdvice::FreeReuse, start, len);
+            }
+            #[cfg(target_os = "linux")]
+            let _ = rustix::mm::mlock_with(pages, len, rustix::mm::MlockFlags::ONFAULT);
+            #[cfg(not(target_os = "linux"))]
+            let _ = rustix::mm::mlock(pages, len);
+        }
+    }
+
     /// For advice to the system, and for devices that share the pages.
     pub fn raw(&self) -> &MmapRaw {
         &self.map
@@ -108,13 +127,19 @@ impl Memory {
         let whole = range.start.next_multiple_of(page)..range.end - range.end % page;
         if !whole.is_empty() {
             // SAFETY: the caller has these pages to itself. If the advice fails, they merely stay.
-            let _ = unsafe { self.map.unchecked_advise_range(RELEASE, whole.start, whole.len()) };
+            unsafe {
+                let _ = rustix::mm::munlock(self.start_of(&whole).cast(), whole.len());
+                let _ = self.map.unchecked_advise_range(RELEASE, whole.start, whole.len());
+            }
         }
     }
 }
 
-const RELEASE: UncheckedAdvice =
-    if cfg!(target_os = "linux") { UncheckedAdvice::DontNeed } else { UncheckedAdvice::Free };
+#[cfg(target_os = "linux")]
+const RELEASE: UncheckedAdvice = UncheckedAdvice::DontNeed;
+/// Plain `MADV_FREE` would leave the pages in the footprint.
+#[cfg(not(target_os = "linux"))]
+const RELEASE: UncheckedAdvice = UncheckedAdvice::FreeReusable;
 
 /// Working floats. Only the part that has been used takes memory.
 pub(crate) struct Floats(MmapMut);
@@ -131,8 +156,10 @@ impl Floats {
 
     /// Gives the pages back to the system. The values become unspecified.
     pub fn release(&mut self) {
-        // SAFETY: `&mut self` shows that nothing borrows the pages. If the advice fails, they merely stay.
-        let _ = unsafe { self.0.unchecked_advise(RELEASE) };
+        // If there is no address space for new pages, the old ones merely stay.
+        if let Ok(fresh) = reserve(self.0.len()) {
+            self.0 = fresh;
+        }
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Slot {
     pub pending_gate_up: usize,
     /// Set until an expert that was read on a guess is first used.
     pub guess: Option<Guess>,
+    /// Its pages went back to the system when it was lent.
+    is_released: bool,
 }
 
 #[derive(Clone)]
@@ -69,6 +71,9 @@ impl LayerSlots {
             return Err(Error::Invalid("a source's reads of an expert must lie in its slot, one after another".into()));
         }
 
+        if self.slots[slot].is_released {
+            self.memory.hold(base..base + self.slot_bytes);
+        }
         let before = self.vacate(slot, metrics);
         let evicts = before.as_ref().filter(|_| source.parks()).map(|&(expert, _)| ExpertId { expert, ..id });
         let reads = Vec::from_iter(extents.into_iter().map(|extent| {
@@ -80,6 +85,7 @@ impl LayerSlots {
             pending: reads.len(),
             pending_gate_up: reads.iter().filter(|read| read.has_gate_up).count(),
             guess: is_guess.then_some(Guess { reads: reads.len(), bytes_read: 0, before }),
+            is_released: false,
         };
         Ok(reads)
     }
@@ -144,6 +150,7 @@ impl LayerSlots {
             self.vacate(slot, metrics);
             // SAFETY: no read is pending, and it no longer holds an expert to compute with.
             unsafe { self.memory.release(slot * self.slot_bytes..(slot + 1) * self.slot_bytes) };
+            self.slots[slot].is_released = true;
         }
     }
 

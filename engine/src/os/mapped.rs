@@ -84,9 +84,7 @@ impl MappedFile {
         let advice = memmap2::Advice::WillNeed;
         let _ = self.memory.raw().advise_range(advice, range.start, range.len());
         if lock {
-            let bytes = self.memory.bytes(range.start - range.start % rustix::param::page_size()..range.end);
-            // SAFETY: the range is mapped, and locking changes nothing in it.
-            let _ = unsafe { rustix::mm::mlock(bytes.as_ptr().cast_mut().cast(), bytes.len()) };
+            self.memory.hold(range);
         }
     }
 }

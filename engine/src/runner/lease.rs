@@ -9,7 +9,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::{Error, Model, Plan, Result, Settings, Size, Stamp, disk, machine};
+use super::plan::{choose_device, host_memory};
+use crate::{Error, Model, Plan, Result, Settings, Size, Stamp, disk};
 
 /// A run this small takes no lease, and is never refused for another's.
 const SMALL: u64 = 256 << 20;
@@ -43,14 +44,14 @@ pub struct Lease {
 impl Lease {
     /// A plan that fits beside those of other processes, or an error that names them.
     pub fn plan(model: &Model, settings: &Settings) -> Result<(Plan, Lease)> {
-        let (Ok(cache), Some(room)) = (crate::cache_dir(), machine::available_memory()) else {
+        let (Ok(cache), Some(room)) = (crate::cache_dir(), host_memory(settings)) else {
             return Ok((Plan::new(model, settings)?, Lease { _claim: None }));
         };
         let name = model.gguf.metadata.path.display().to_string();
         let stamps = model.gguf.files.iter().map(|file| file.file.metadata().ok().map(|file| Stamp::of(&file)));
         let files = format!("{:?}", Vec::from_iter(stamps));
         let claim = Claim { process: std::process::id(), model: name, bytes: 0, room, files, shared: 0 };
-        let device = crate::runner::plan::choose_device(model, settings)?;
+        let device = choose_device(model, settings)?;
         let plan = |available| {
             let plan = Plan::on(device, model, settings, Some(available))?;
             Ok((Need { bytes: plan.host_bytes(), shared: plan.shared_bytes() }, plan))

@@ -12,8 +12,8 @@ const PIECE: usize = 64 << 20;
 /// Each waits for its own page faults.
 const THREADS: usize = 4;
 
-/// Brings `weights` into memory. If experts are streamed, it locks them there, and has the system clear the slots'
-/// pages while it waits for the disk; in a prompt, that would take a core from the arithmetic.
+/// Brings `weights` into memory. If experts are streamed, it locks them and the slots there. It has the system
+/// clear the slots' pages while it waits for the disk; in a prompt, that would take a core from the arithmetic.
 pub fn load(model: &Model, weights: &[&Matrix], store: Option<&Store>) {
     let pieces: Vec<_> = (weights.iter())
         .flat_map(|matrix| {
@@ -26,6 +26,8 @@ pub fn load(model: &Model, weights: &[&Matrix], store: Option<&Store>) {
         scope.spawn(|| for_each(&slots, |memory| memory.commit()));
         for_each(&pieces, |(matrix, range)| model.gguf.files[model.shard_of(matrix)].load(range.clone(), lock));
     });
+    // Last, in case the system will not lock all of it.
+    slots.iter().for_each(|memory| memory.hold(0..memory.raw().len()));
 }
 
 fn for_each<T: Sync>(items: &[T], each: impl Fn(&T) + Sync) {

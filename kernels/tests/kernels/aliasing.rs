@@ -49,6 +49,7 @@ fn releasing_a_slot_spares_its_neighbours_whatever_the_page_size() {
         // SAFETY: nothing else has the memory.
         unsafe {
             memory.bytes_mut(0..3 * SLOT).fill(1);
+            memory.hold(0..3 * SLOT);
             memory.release_pages(SLOT..2 * SLOT, page);
         }
         let kept = |range| memory.bytes(range).iter().filter(|&&byte| byte == 1).count();

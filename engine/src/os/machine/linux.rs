@@ -20,6 +20,11 @@ pub fn available_memory() -> Option<u64> {
     Some(cgroup_room(&groups, Path::new("/sys/fs/cgroup")).map_or(machine, |room| room.min(machine)))
 }
 
+/// The most that a user can ask for. A cache that is too large is a cliff, so it is no more than is available.
+pub fn memory_on_request() -> Option<u64> {
+    available_memory()
+}
+
 /// The least room under any memory limit of the process's cgroups and their ancestors, in version 1 or 2.
 fn cgroup_room(groups: &str, root: &Path) -> Option<u64> {
     let rooms = groups.lines().filter_map(|line| {

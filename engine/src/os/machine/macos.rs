@@ -1,52 +1,56 @@
-//! Machine figures from Mach and `sysctl`.
+//! Machine figures from `vm_stat` and `sysctl`.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
+use std::process::Command;
 
 use super::SwapCounters;
+use super::mac_figures::{self, VmStat};
 
-fn vm_statistics() -> Option<libc::vm_statistics64> {
-    let mut count = libc::HOST_VM_INFO64_COUNT;
-    // SAFETY: all zeros is a valid value, and `count` tells the kernel its size.
-    #[allow(deprecated)]
-    unsafe {
-        let mut statistics: libc::vm_statistics64 = std::mem::zeroed();
-        let status = libc::host_statistics64(
-            libc::mach_host_self(),
-            libc::HOST_VM_INFO64,
-            (&raw mut statistics).cast(),
-            &mut count,
-        );
-        (status == libc::KERN_SUCCESS).then_some(statistics)
-    }
+/// The kernel answers other programs' `host_statistics64` afresh only 2 to 10 times a second, all of them
+/// together. Apple's own are not limited.
+fn vm_stat() -> Option<VmStat> {
+    VmStat::parse(str::from_utf8(&Command::new("/usr/bin/vm_stat").output().ok()?.stdout).ok()?)
 }
 
-fn pages(count: u64) -> u64 {
-    count * rustix::param::page_size() as u64
+/// The value's bytes, and then zeros.
+fn sysctl<const N: usize>(name: &str) -> Option<[u8; N]> {
+    let name = CString::new(name).ok()?;
+    let mut value = [0; N];
+    let mut size = N;
+    // SAFETY: the name is a C string, and `size` is the size of `value`.
+    let status =
+        unsafe { libc::sysctlbyname(name.as_ptr(), value.as_mut_ptr().cast(), &mut size, std::ptr::null_mut(), 0) };
+    (status == 0).then_some(value)
 }
 
-/// Bytes that this process can take without swapping: free, purgeable and file-backed pages.
+fn number(name: &str) -> Option<u64> {
+    sysctl(name).map(u64::from_le_bytes)
+}
+
+/// Bytes that this process can take without swapping.
 pub fn available_memory() -> Option<u64> {
-    let vm = vm_statistics()?;
-    // Speculative pages are counted both as free and as file-backed.
-    let free = vm.free_count.saturating_sub(vm.speculative_count);
-    Some(pages(u64::from(free) + u64::from(vm.purgeable_count) + u64::from(vm.external_page_count)))
+    Some(mac_figures::available(number("hw.memsize")?, vm_stat()?.wired_bytes))
+}
+
+/// The most that a user can ask for. What is available is only an estimate here, so the user's figure wins.
+pub fn memory_on_request() -> Option<u64> {
+    number("hw.memsize")
 }
 
 pub fn swap_counters() -> Option<SwapCounters> {
-    vm_statistics().map(|vm| SwapCounters { in_bytes: pages(vm.swapins), out_bytes: pages(vm.swapouts) })
+    vm_stat().map(|figures| figures.swap)
 }
 
-/// The performance cores: a step would wait for whatever an efficiency core took.
 pub fn cores() -> usize {
-    let count = |name: &CStr| {
-        let mut value = 0u32;
-        let mut size = size_of::<u32>();
-        // SAFETY: the name is a C string, and `size` is the size of `value`.
-        let status =
-            unsafe { libc::sysctlbyname(name.as_ptr(), (&raw mut value).cast(), &mut size, std::ptr::null_mut(), 0) };
-        (status == 0 && value > 0).then_some(value as usize)
+    let level = |level| {
+        let name = sysctl::<64>(&format!("hw.perflevel{level}.name"))?;
+        let cores = number(&format!("hw.perflevel{level}.physicalcpu"))?;
+        Some((CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into_owned(), cores as usize))
     };
-    count(c"hw.perflevel0.physicalcpu").or_else(|| count(c"hw.physicalcpu")).unwrap_or_else(super::logical_cores)
+    match mac_figures::fast_cores(&Vec::from_iter((0..8).map_while(level))) {
+        0 => number("hw.physicalcpu").map_or_else(super::logical_cores, |cores| cores as usize),
+        cores => cores,
+    }
 }
 
 pub(super) fn peak_and_disk_bytes(usage: &libc::rusage) -> (u64, u64) {

@@ -1,12 +1,14 @@
 //! What the machine has, and what this process uses of it.
 
+#[cfg(any(test, target_os = "macos"))]
+mod mac_figures;
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
 #[cfg_attr(not(target_os = "macos"), path = "linux.rs")]
 mod system;
 
 use serde::{Deserialize, Serialize};
 
-pub use system::{available_memory, cores, swap_counters};
+pub use system::{available_memory, cores, memory_on_request, swap_counters};
 
 /// Bytes that the whole machine has swapped since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

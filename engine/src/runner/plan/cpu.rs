@@ -8,7 +8,7 @@ use super::sizes::Plan;
 use crate::experts::source::Placement;
 use crate::experts::tier::needs_streaming;
 use crate::settings::USUAL_CONTEXT;
-use crate::{Error, Model, Result, Settings, Size};
+use crate::{Error, Model, Result, Settings, Size, machine};
 
 pub const MIB: u64 = 1 << 20;
 /// Tokens in a batch of a resident model: enough for each expert to get a good many.
@@ -28,7 +28,6 @@ impl Plan {
                 "`expert-cache-slots`: {slots} cannot hold the {top_k} experts of one token"
             )));
         }
-        // A cache that is too large is a cliff, so the ceiling never lifts the budget above what is free.
         let free = available.map(|bytes| bytes.saturating_sub((bytes / 32).max(160 * MIB)));
         let Some(budget) = settings.memory.map(|memory| memory.0).into_iter().chain(free).min() else {
             return Err(Error::Invalid("this system does not say how much memory is free; set `memory`".into()));
@@ -43,6 +42,11 @@ impl Plan {
         let for_pages = resident.kv_cache + spare - coarse_head;
         Ok(Plan { coarse_head, ..resident }.with_kv_limit(for_pages, model, settings))
     }
+}
+
+/// The bytes of the host's memory that a plan can start from, if the system says.
+pub(crate) fn host_memory(settings: &Settings) -> Option<u64> {
+    if settings.memory.is_some() { machine::memory_on_request() } else { machine::available_memory() }
 }
 
 /// The positions that must fit, over all sequences.

@@ -5,9 +5,9 @@ use std::sync::{Mutex, PoisonError};
 
 use particle_kernels::{Capacity, Device, Format, PAGE, gpu, registry, validate};
 
-use super::cpu::{MIB, batch, room_positions, shape};
+use super::cpu::{MIB, batch, host_memory, room_positions, shape};
 use super::sizes::Plan;
-use crate::{Error, Model, Result, Settings, Size, machine, tier};
+use crate::{Error, Model, Result, Settings, Size, tier};
 
 /// What CUDA's context and the kernels take of a GPU's own memory, with a margin for rounding.
 const DRIVER_BYTES: u64 = 640 * MIB;
@@ -29,7 +29,7 @@ pub(crate) fn choose_device(model: &Model, settings: &Settings) -> Result<Device
     }
     // Mistakes that no back end could bear are errors here, and no reason to try the CPU.
     unbounded(model, settings)?;
-    let checked = plan(device, model, settings, machine::available_memory()).and_then(|_| self_check(model, device));
+    let checked = plan(device, model, settings, host_memory(settings)).and_then(|_| self_check(model, device));
     Ok(checked.inspect_err(|cause| log::warn!("using the CPU, not {device}: {cause}")).map_or(Device::Cpu, |()| device))
 }
 

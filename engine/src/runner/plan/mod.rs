@@ -6,16 +6,15 @@ mod sizes;
 
 use particle_kernels::Device;
 
-use crate::os::machine;
 use crate::{Model, Result, Settings};
-pub(crate) use cpu::shape;
+pub(crate) use cpu::{host_memory, shape};
 pub(crate) use gpu::choose_device;
 pub use gpu::keep_gpu_kernels;
 pub use sizes::Plan;
 
 impl Plan {
     pub fn new(model: &Model, settings: &Settings) -> Result<Plan> {
-        Plan::on(choose_device(model, settings)?, model, settings, machine::available_memory())
+        Plan::on(choose_device(model, settings)?, model, settings, host_memory(settings))
     }
 
     /// The plan for `device`, in a machine whose host has `available` bytes free.
