@@ -96,18 +96,9 @@ fn routing(criterion: &mut Criterion) {
     }
 }
 
-fn sha256(criterion: &mut Criterion) {
-    let values = floats(1 << 18);
-    let mut group = criterion.benchmark_group("sha256");
-    group.throughput(Throughput::BytesDecimal(4 * values.len() as u64));
-    for hasher in particle_kernels::sha256::Hasher::available() {
-        group.bench_function(hasher.name, |bencher| bencher.iter(|| hasher.leaves(bytemuck::cast_slice(&values))));
-    }
-}
-
 criterion_group! {
     name = benches;
     config = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(100)).measurement_time(Duration::from_millis(400));
-    targets = projection, attention, routing, sha256
+    targets = projection, attention, routing
 }
 criterion_main!(benches);

@@ -26,7 +26,6 @@ pub mod recurrence;
 pub mod registry;
 mod rope;
 pub mod routing;
-pub mod sha256;
 mod shape;
 pub mod simd;
 pub mod validate;

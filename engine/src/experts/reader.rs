@@ -16,6 +16,8 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
     Demand,
+    /// Some token of a batch is all but certain to pick the expert.
+    Expected,
     /// A router that was run early expects the expert.
     Predicted,
     /// The cache policy would rather have the expert than one that is cached.
@@ -43,10 +45,39 @@ pub struct Done {
     pub times: [Instant; 2],
 }
 
+/// A guess starts only if the disk has less work than this. So guesses keep it busy, but few are under way, and past
+/// taking back, when the router answers.
+const GUESS_BACKLOG: Duration = Duration::from_micros(1500);
+
 #[derive(Default)]
 struct Queues {
-    by_priority: [VecDeque<Read>; 3],
+    by_priority: [VecDeque<Read>; 4],
+    running: u32,
+    /// The disk's time for one read, as a running mean.
+    read_time: Duration,
     stopping: bool,
+}
+
+impl Queues {
+    /// The priorities whose reads may start now.
+    fn open(&self) -> usize {
+        let has_room = self.read_time * self.running < GUESS_BACKLOG;
+        if has_room { self.by_priority.len() } else { Priority::Predicted as usize }
+    }
+
+    fn can_start(&self) -> bool {
+        self.by_priority[..self.open()].iter().any(|queue| !queue.is_empty())
+    }
+
+    fn start(&mut self) -> Option<Read> {
+        let open = self.open();
+        self.by_priority[..open].iter_mut().find_map(VecDeque::pop_front).inspect(|_| self.running += 1)
+    }
+
+    fn finish(&mut self, time: Duration) {
+        self.running -= 1;
+        self.read_time = (self.read_time * 15 + time) / 16;
+    }
 }
 
 #[derive(Default)]
@@ -60,11 +91,15 @@ impl Shared {
         self.queues.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn next(&self) -> Option<Read> {
+    /// A read, and how many then share the disk.
+    fn next(&self) -> Option<(Read, u32)> {
         let mut queues = self.lock();
         while !queues.stopping {
-            if let Some(read) = queues.by_priority.iter_mut().find_map(VecDeque::pop_front) {
-                return Some(read);
+            if let Some(read) = queues.start() {
+                if queues.can_start() {
+                    self.changed.notify_one();
+                }
+                return Some((read, queues.running));
             }
             queues = self.changed.wait(queues).unwrap_or_else(PoisonError::into_inner);
         }
@@ -72,7 +107,7 @@ impl Shared {
     }
 
     fn serve(&self, worker: usize, source: &dyn Source, done: &Sender<Done>) {
-        while let Some(read) = self.next() {
+        while let Some((read, sharing)) = self.next() {
             let start = Instant::now();
             let span = &read.extent.span;
             // SAFETY: whoever submitted the read keeps off this span until it is done or taken back.
@@ -83,6 +118,7 @@ impl Shared {
                 source.read(read.id, &read.extent, out)
             }))
             .unwrap_or_else(|_| Err(Error::Invalid("reading an expert panicked".into())));
+            self.lock().finish(start.elapsed() / sharing);
             let _ = done.send(Done { read, outcome, worker, times: [start, Instant::now()] });
         }
     }
@@ -142,5 +178,30 @@ impl Drop for Reader {
         self.shared.lock().stopping = true;
         self.shared.changed.notify_all();
         self.workers.drain(..).for_each(|worker| drop(worker.join()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guesses_fill_a_fast_disk_but_never_queue_up_on_a_slow_one() {
+        let in_flight = |read_micros, priority: Priority| {
+            let mut queues = Queues { read_time: Duration::from_micros(read_micros), ..Queues::default() };
+            let read = |slot| Read {
+                id: ExpertId { layer: 0, expert: 0 },
+                slot,
+                extent: Extent { shard: 0, bytes: 0..1, span: 0..1 },
+                has_gate_up: true,
+                memory: Memory::zeroed(1).unwrap(),
+                base: 0,
+                evicts: None,
+            };
+            queues.by_priority[priority as usize].extend((0..8).map(read));
+            std::iter::from_fn(|| queues.start()).count()
+        };
+        assert_eq!([100, 400, 3000].map(|micros| in_flight(micros, Priority::Predicted)), [8, 4, 1]);
+        assert_eq!([Priority::Demand, Priority::Expected].map(|priority| in_flight(3000, priority)), [8, 8]);
     }
 }

@@ -148,6 +148,10 @@ impl Files {
         }
         Ok(Files { io, files })
     }
+
+    pub(crate) fn check_unchanged(&self, shard: usize) -> Result<()> {
+        self.files[shard].0.check_unchanged()
+    }
 }
 
 impl Source for Files {

@@ -73,7 +73,7 @@ impl Store {
         };
         Ok(Store {
             layers,
-            reader: Reader::new(&source, settings.ssd_read_workers.0)?,
+            reader: Reader::new(&source, settings.ssd_read_workers.0 * (1 + settings.copies().count()))?,
             planner: Planner::new(settings, model.routed_layers(), mixture, room.slots)?,
             deferred: settings.deferred_decode,
             in_slots: Vec::new(),
@@ -209,9 +209,10 @@ impl Store {
         expected: &[u32],
         recorder: &mut Recorder,
     ) -> Result<()> {
-        self.revise_guesses(layer, expected, Priority::Predicted, recorder)?;
+        let priority = if rows.len() > 1 { Priority::Expected } else { Priority::Predicted };
+        self.revise_guesses(layer, expected, priority, recorder)?;
         let loads = self.planner.guesses(layer, ahead, rows, expected);
-        loads.into_iter().try_for_each(|load| self.guess(layer, load, Priority::Predicted, recorder))
+        loads.into_iter().try_for_each(|load| self.guess(layer, load, priority, recorder))
     }
 
     /// See [`Planner::refills`].

@@ -144,7 +144,9 @@ settings! {
     "prefetch" prefetch: Count<0, 8> = Count(1);
     /// How experts are read
     "io" io: Io = Io::Direct;
-    /// Reads in flight
+    /// Copies of the model on other disks, with colons between them; experts are read from all
+    "model-copies" model_copies: Option<PathBuf> = None;
+    /// Reads in flight, for the model and for each of its copies
     "ssd-read-workers" ssd_read_workers: Count<1, 256> = Count(4);
     /// Where the model is: sd-hybrid adds an SSD tier, sd-only and ssd have none, legacy has one if it is asked for
     "storage-profile" storage_profile: Profile = Profile::Legacy;
@@ -253,6 +255,10 @@ impl Settings {
     /// Whether the picks, and so the logits, depend on what is cached.
     pub fn steers(&self) -> bool {
         self.route_policy.get() != EXACT
+    }
+
+    pub(crate) fn copies(&self) -> impl Iterator<Item = PathBuf> {
+        self.model_copies.iter().flat_map(std::env::split_paths)
     }
 
     pub(crate) fn tuning(&self) -> Tuning {

@@ -39,6 +39,9 @@ impl Outcome {
                 None => {}
             }
             let Some(limit) = regression_percent.filter(|_| figures.arm.role == Role::Candidate) else { continue };
+            if log.parity.as_ref().is_some_and(|parity| parity.passed().is_none()) {
+                outcome.failed_gates.push(format!("{title} could not be checked for parity"));
+            }
             let is_judged = figures.speedup(figures.record.plan.judged()).is_some_and(|speedup| speedup.high.is_some());
             if !is_judged && outcome.complete && outcome.failed_gates.is_empty() && outcome.refusals.is_empty() {
                 outcome

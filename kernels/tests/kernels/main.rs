@@ -13,7 +13,6 @@ mod pruning;
 mod quantize;
 mod recurrence;
 mod routing;
-mod sha256;
 
 use particle_kernels::{Format, Matrix};
 use proptest::test_runner::{Config, RngSeed};

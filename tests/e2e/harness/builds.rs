@@ -36,6 +36,8 @@ fn a_build_that_cannot_record_passes_only_with_this_builds_bits() {
     let candidates = lab.candidates("[[candidate]]\nbinary = ['./same', './other']", 0);
     assert!(candidates[0]["parity"]["passed"] == true && candidates[0]["parity"]["by_stand_in"] == true);
     assert!(candidates[1]["parity"]["passed"].is_null() && lab.read("out/report.md").contains("unchecked"));
+    let gate = lab.run("report out --fail-on-regression 90");
+    assert!(gate.expect(1).stderr.contains("could not be checked for parity"));
     misreading(&lab, "faulty", OLD);
     assert_eq!(lab.candidates("[[candidate]]\nbinary = './faulty'", 1)[0]["parity"]["passed"], false);
 }

@@ -237,3 +237,32 @@ fn a_slow_origin_is_noticed_and_labelled_as_emulated() {
     let pass = serde_json::from_slice(&run.get_output().stdout).unwrap();
     assert!(sum(&pass, "/bytes_by_source/model (emulated rate)") > 0 && sum(&pass, "/bytes_by_source/model") == 0);
 }
+
+#[test]
+fn a_mirror_without_its_quick_sums_still_finds_damage() {
+    let shed = Shed::packed();
+    shed.ok(PREPARE);
+    let expected = shed.logits("--model m.gguf");
+    fs::remove_file(shed.path("ssd/particle-tier/quick-sums.bin")).unwrap();
+    assert!(shed.logits(&tier("mirror")) == expected);
+    let experts = "ssd/particle-tier/experts.bin";
+    (0..shed.size(experts)).step_by(100_003).for_each(|byte| shed.flip(experts, 8 * byte));
+    let (logits, warnings) = shed.logits(&tier("mirror"));
+    assert!(logits == expected.0 && warnings.contains("degraded storage"));
+}
+
+#[test]
+fn copies_share_the_reads_and_must_be_copies() {
+    let shed = Shed::packed();
+    for name in ["a.gguf", "b.gguf"] {
+        fs::copy(shed.path("m.gguf"), shed.path(name)).unwrap();
+    }
+    let options = "--model m.gguf --expert-cache-slots 7 --model-copies a.gguf:b.gguf";
+    assert!(shed.logits(options) == shed.logits("--model m.gguf"));
+    let pass = shed.bench(options);
+    assert!(sum(&pass, "/bytes_by_source/model") > 0 && sum(&pass, "/bytes_by_source/copies") > 0);
+
+    shed.flip("b.gguf", 4 * shed.size("b.gguf"));
+    shed.refuses(&format!("bench {options}"), "b.gguf: is in `model-copies`, but is no copy of m.gguf");
+    shed.refuses("bench --model m.gguf --model-copies m.particle", "is no copy");
+}

@@ -17,6 +17,7 @@ const NAME: &str = "particle-tier";
 const LEASE: &str = "particle.lease";
 pub const ENTRIES: &str = "entries.bin";
 pub const ENTRY_INDEX: &str = "entries.index";
+pub const QUICK_SUMS: &str = "quick-sums.bin";
 pub const RECEIPT: &str = "receipt.json";
 /// A process that has just ended, or a child that it was starting, can hold the lock a moment longer.
 const GRACE: Duration = Duration::from_millis(250);

@@ -8,14 +8,15 @@ use particle_kernels::Matrix;
 use particle_kernels::grouping::Job;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{Folder, RECEIPT};
+use super::folder::{Folder, QUICK_SUMS, RECEIPT};
+use super::quick::QuickSums;
 use super::request::{Request, SOURCE_NAME};
 use crate::experts::health::{Health, lock};
 use crate::experts::source::{ExpertId, Extent, Source, Unchecked};
 use crate::formats::gguf::Gguf;
 use crate::formats::pack::Pack;
 use crate::formats::pack::blocks::BlockFile;
-use crate::formats::pack::chunks::{self, Checksum, Chunk};
+use crate::formats::pack::chunks::{self, Chunk};
 use crate::formats::pack::manifest::{Part, describe, part_bytes};
 use crate::os::mapped::MappedFile;
 use crate::settings::Io;
@@ -81,7 +82,7 @@ struct Mirror {
     experts: BlockFile,
     /// Those of the experts, by their offset.
     pieces: BTreeMap<usize, Chunk>,
-    checksums: Vec<Checksum>,
+    sums: QuickSums,
     /// Whether reads leave their checks to [`Source::check`].
     defers: AtomicBool,
     /// Those reads, by the address that they filled, which is always a matrix's.
@@ -96,7 +97,6 @@ struct Mirror {
 pub fn open(model: &Model, request: &Request, origin: Arc<dyn Source>) -> Result<(Arc<Model>, Arc<dyn Source>)> {
     let contents = Contents::of(model, request)?;
     let pack = contents.pack;
-    let checksums = contents.pack.checksums()?;
     let paths =
         [&pack.path, &request.folder].map(|path| format!("'{}'", path.display().to_string().replace('\'', r"'\''")));
     let repair = format!("run `particle prepare-cache --model {} --ssd-cache {}`", paths[0], paths[1]);
@@ -109,6 +109,7 @@ pub fn open(model: &Model, request: &Request, origin: Arc<dyn Source>) -> Result
         return Err(unprepared());
     }
 
+    let sums = QuickSums::open(pack.checksums()?, &folder.path.join(QUICK_SUMS));
     let damaged = |cause: Error| Error::Invalid(format!("the mirror is damaged: {cause}; to repair it, {repair}"));
     let (experts, common): (Vec<_>, Vec<_>) =
         contents.chunks().into_iter().partition(|it| contents.part_of(it) == Part::Experts);
@@ -125,7 +126,7 @@ pub fn open(model: &Model, request: &Request, origin: Arc<dyn Source>) -> Result
         let tensor = &pack.tensors[chunk.tensor];
         let file = &files[contents.part_of(chunk) as usize];
         file.load(chunk.bytes.clone(), false);
-        let matches = chunk.matches(file.memory.bytes(chunk.bytes.clone()), &checksums);
+        let matches = sums.matches(chunk, file.memory.bytes(chunk.bytes.clone()));
         matches
             .then_some(())
             .ok_or_else(|| Error::file(&file.path, format!("{} does not match its checksum", describe(tensor))))
@@ -138,7 +139,7 @@ pub fn open(model: &Model, request: &Request, origin: Arc<dyn Source>) -> Result
         origin,
         experts: BlockFile::open(&folder.path.join(Part::Experts.file_name())).map_err(damaged)?,
         pieces: experts.iter().flat_map(Chunk::split).map(|piece| (piece.bytes.start, piece)).collect(),
-        checksums,
+        sums,
         defers: false.into(),
         unchecked: Mutex::default(),
         cores: machine::cores(),
@@ -157,7 +158,7 @@ impl Mirror {
     }
 
     fn first_damaged<'a>(&'a self, extent: &Extent, bytes: &'a [u8]) -> Option<&'a Chunk> {
-        self.pieces(extent, bytes).find(|(piece, bytes)| !piece.matches(bytes, &self.checksums)).map(|found| found.0)
+        self.pieces(extent, bytes).find(|(piece, bytes)| !self.sums.matches(piece, bytes)).map(|found| found.0)
     }
 
     fn mismatch(&self) -> Error {

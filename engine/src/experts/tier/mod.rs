@@ -4,11 +4,13 @@
 //! one is logged as a warning while the origin takes over.
 
 mod cells;
+mod disks;
 mod folder;
 mod mirror;
 mod origin;
 mod pool;
 mod prepare;
+mod quick;
 mod request;
 
 use std::sync::Arc;

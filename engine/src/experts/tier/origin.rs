@@ -1,11 +1,12 @@
-//! The model's own disk: how fast it is, and how slow it can be made to seem.
+//! The model's own disk: how fast it is.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use super::disks::Disks;
 use super::request::policy;
 use crate::experts::health::lock;
-use crate::experts::source::{ExpertId, Extent, Files, Source};
+use crate::experts::source::{ExpertId, Extent, Source};
 use crate::os::io::BLOCK;
 use crate::settings::{Io, Profile};
 use crate::{Error, Model, Result, Settings};
@@ -14,33 +15,6 @@ use crate::{Error, Model, Result, Settings};
 const SLOW: f64 = 150e6;
 /// How long the disk must have been busy before its speed is judged.
 const EVIDENCE: Duration = Duration::from_secs(2);
-
-/// A limit on the rate of reads, which all threads share as they would share one device.
-pub struct Throttle {
-    /// Bytes a second; 0 is no limit.
-    rate: f64,
-    busy_until: Mutex<Instant>,
-}
-
-impl Throttle {
-    pub fn new(settings: &Settings) -> Throttle {
-        Throttle { rate: settings.emulated_origin_mbps.0 as f64 * 1e6, busy_until: Mutex::new(Instant::now()) }
-    }
-
-    /// When a read that is asked for `now` ends. Idle time earns no credit.
-    fn book(&self, now: Instant, bytes: usize) -> Instant {
-        let mut busy_until = lock(&self.busy_until);
-        *busy_until = now.max(*busy_until) + Duration::from_secs_f64(bytes as f64 / self.rate);
-        *busy_until
-    }
-
-    pub fn read<T>(&self, bytes: usize, read: impl FnOnce() -> T) -> T {
-        let end = (self.rate > 0.0).then(|| self.book(Instant::now(), bytes));
-        let outcome = read();
-        end.inspect(|end| std::thread::sleep(end.saturating_duration_since(Instant::now())));
-        outcome
-    }
-}
 
 /// Measures bytes over the time during which any read was in flight.
 struct Meter {
@@ -60,8 +34,7 @@ impl Meter {
 }
 
 pub struct Origin {
-    files: Files,
-    throttle: Throttle,
+    disks: Disks,
     /// Until the disk has been judged, and only if the user has made no choice about a tier.
     meter: Mutex<Option<Meter>>,
 }
@@ -71,7 +44,7 @@ impl Origin {
         let undecided =
             settings.storage_profile == Profile::Legacy && !settings.no_ssd_cache && policy(settings).is_none();
         let meter = undecided.then(|| Meter { bytes: 0, busy: Duration::ZERO, counted_until: Instant::now() });
-        Ok(Origin { files: Files::open(model, settings.io)?, throttle: Throttle::new(settings), meter: meter.into() })
+        Ok(Origin { disks: Disks::open(model, settings)?, meter: meter.into() })
     }
 
     /// Fails unless one of a few reads from the model's largest file is as fast as an SSD's.
@@ -104,7 +77,7 @@ impl Source for Origin {
     fn read(&self, id: ExpertId, extent: &Extent, out: &mut [u8]) -> Result<&'static str> {
         let start = Instant::now();
         let bytes = extent.bytes.len();
-        let name = self.throttle.read(bytes, || self.files.read(id, extent, out))?;
+        let name = self.disks.read(id, extent, out)?;
         let mut meter = lock(&self.meter);
         if let Some(rate) = meter.as_mut().and_then(|meter| meter.add(bytes, start, Instant::now())) {
             *meter = None;
@@ -116,27 +89,17 @@ impl Source for Origin {
                 );
             }
         }
-        Ok(if self.throttle.rate > 0.0 { "model (emulated rate)" } else { name })
+        Ok(name)
     }
 
     fn io(&self) -> Io {
-        self.files.io()
+        self.disks.io()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn reads_queue_behind_each_other_and_idle_time_earns_nothing() {
-        let start = Instant::now();
-        let at = |seconds| start + Duration::from_secs(seconds);
-        let throttle = Throttle { rate: 17e6, busy_until: start.into() };
-        assert_eq!(throttle.book(at(0), 17_000_000), at(1));
-        assert_eq!(throttle.book(at(0), 34_000_000), at(3));
-        assert_eq!(throttle.book(at(10), 17_000_000), at(11));
-    }
 
     #[test]
     fn overlapping_reads_share_their_time_and_gaps_do_not_count() {

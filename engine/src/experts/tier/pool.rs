@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 use sha2::{Digest, Sha256};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::cells::{Cells, Class, Entry};
 use super::folder::{ENTRIES, ENTRY_INDEX, Folder};
@@ -18,13 +19,13 @@ use super::request::{Request, SOURCE_NAME};
 use crate::experts::health::{Health, lock};
 use crate::experts::source::{ExpertId, Extent, Placement, Source};
 use crate::formats::pack::blocks::BlockFile;
-use crate::formats::pack::chunks::{Checksum, checksums};
+use crate::formats::pack::chunks::Checksum;
 use crate::formats::pack::manifest::Part;
 use crate::os::io::open_own;
 use crate::settings::{Io, Policy};
 use crate::{Error, Model, Result, Size};
 
-const MAGIC: [u8; 32] = *b"particle ssd cache, version 1\n\0\0";
+const MAGIC: [u8; 32] = *b"particle ssd cache, version 2\n\0\0";
 /// Threads that park experts when RAM is emptied.
 const PARKERS: usize = 4;
 
@@ -168,7 +169,7 @@ impl Pool {
 
     fn checksum(&self, id: ExpertId, placement: &Placement, image: &[u8]) -> Checksum {
         let whose = Sha256::new_with_prefix(self.binding).chain_update(bytes_of(&[id.layer, id.expert]));
-        whose.chain_update(bytes_of(&placement.offsets)).chain_update(checksums(image).as_flattened()).finalize().into()
+        whose.chain_update(bytes_of(&placement.offsets)).chain_update(xxh3_128(image).to_le_bytes()).finalize().into()
     }
 
     /// Whether the expert is now in `slot`.

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::folder::{ENTRIES, ENTRY_INDEX, Folder, RECEIPT};
+use super::disks::Throttle;
+use super::folder::{ENTRIES, ENTRY_INDEX, Folder, QUICK_SUMS, RECEIPT};
 use super::mirror::Contents;
-use super::origin::Throttle;
+use super::quick::QuickSums;
 use super::request::Request;
 use crate::formats::pack::blocks::{BlockFile, allocated, sync_folder, write_own};
 use crate::formats::pack::chunks::{self, Chunk};
@@ -36,7 +37,8 @@ pub fn prepare(model: &Model, settings: &Settings, progress: Progress) -> Result
     let contents = Contents::of(model, &request)?;
     Outputs::folder(&request.folder)?;
     let pack = contents.pack;
-    let checksums = pack.checksums()?;
+    // Those that are stored are not used: here every piece must pass its SHA-256.
+    let sums = QuickSums::new(pack.checksums()?);
     let folder = Folder::lease(&request)?;
 
     // The old cache goes only once it is clear that the new one fits.
@@ -63,10 +65,11 @@ pub fn prepare(model: &Model, settings: &Settings, progress: Progress) -> Result
     let throttle = Throttle::new(settings);
     let mend = |chunk: &Chunk, buffer: &mut [u8]| {
         let (original, copy, old_size) = files[contents.part_of(chunk) as usize].as_ref().expect("a mirrored part");
-        if chunk.bytes.start < *old_size && chunk.is_intact(copy, &checksums, buffer).unwrap_or(false) {
+        let matches = |bytes: &[u8]| sums.matches(chunk, bytes);
+        if chunk.bytes.start < *old_size && chunk.is_intact(copy, buffer, matches).unwrap_or(false) {
             return Ok(false);
         }
-        if !throttle.read(chunk.padded_len(), || chunk.is_intact(original, &checksums, buffer))? {
+        if !throttle.read(chunk.padded_len(), || chunk.is_intact(original, buffer, matches))? {
             let tensor = describe(&pack.tensors[chunk.tensor]);
             return Err(Error::file(&original.path, format!("{tensor} is damaged in the pack; copy or pack it again")));
         }
@@ -80,6 +83,7 @@ pub fn prepare(model: &Model, settings: &Settings, progress: Progress) -> Result
     })?;
 
     files.iter().flatten().try_for_each(|(_, copy, _)| copy.sync())?;
+    sums.save(&folder.path.join(QUICK_SUMS))?;
     if !had_receipt {
         write_own(&folder.path.join(RECEIPT), &serde_json::to_vec(&contents.receipt).expect("only text keys"))?;
     }

@@ -4,7 +4,6 @@
 use std::ops::Range;
 use std::sync::mpsc;
 
-use particle_kernels::sha256::{Hasher, LEAF};
 use sha2::{Digest, Sha256};
 
 use super::blocks::BlockFile;
@@ -13,6 +12,7 @@ pub use super::manifest::{Checksum, PIECE};
 use crate::formats::gguf::Tensor;
 use crate::{Error, Result};
 
+const LEAF: usize = 16384;
 const CHUNK: usize = 5 * PIECE;
 /// Enough to keep a disk busy while some of them hash.
 const WORKERS: usize = 6;
@@ -65,17 +65,18 @@ impl Chunk {
         checksums(&bytes[..self.bytes.len()]) == all[self.pieces.clone()]
     }
 
-    /// Reads it into `buffer` with its padding, and tells whether both are as they should be.
-    pub fn is_intact(&self, file: &BlockFile, all: &[Checksum], buffer: &mut [u8]) -> Result<bool> {
+    /// Reads it into `buffer` with its padding, and tells whether it `matches` and the padding is zero.
+    pub fn is_intact(&self, file: &BlockFile, buffer: &mut [u8], matches: impl Fn(&[u8]) -> bool) -> Result<bool> {
         file.read(self.bytes.start..self.bytes.start + self.padded_len(), buffer)?;
-        Ok(self.matches(buffer, all) && buffer[self.bytes.len()..self.padded_len()].iter().all(|&byte| byte == 0))
+        Ok(matches(buffer) && buffer[self.bytes.len()..self.padded_len()].iter().all(|&byte| byte == 0))
     }
 }
 
-/// For each piece, the SHA-256 of the SHA-256s of its leaves. Unlike one long hash, that keeps up with an SSD.
+/// For each piece, the SHA-256 of the SHA-256s of its leaves.
 pub fn checksums(bytes: &[u8]) -> Vec<Checksum> {
-    let leaves = Hasher::fastest().leaves(bytes);
-    leaves.chunks(PIECE / LEAF).map(|piece| Sha256::digest(piece.as_flattened()).into()).collect()
+    let leaves =
+        |piece: &[u8]| piece.chunks(LEAF).fold(Sha256::new(), |all, leaf| all.chain_update(Sha256::digest(leaf)));
+    bytes.chunks(PIECE).map(|piece| leaves(piece).finalize().into()).collect()
 }
 
 pub fn total_bytes(chunks: &[Chunk]) -> u64 {

@@ -53,7 +53,7 @@ pub fn verify(path: &Path, progress: Progress) -> Result<Vec<Damage>> {
     chunks.sort_by_key(|chunk| (pack.tensors[chunk.tensor].shard, chunk.bytes.start));
     let check = |chunk: &Chunk, buffer: &mut [u8]| {
         let file = files[pack.tensors[chunk.tensor].shard].as_ref();
-        Ok(match file.map(|file| chunk.is_intact(file, &checksums, buffer)) {
+        Ok(match file.map(|file| chunk.is_intact(file, buffer, |bytes| chunk.matches(bytes, &checksums))) {
             Some(Ok(false)) => Some(Error::Invalid("does not match its checksum".into())),
             Some(Err(error)) => Some(error),
             Some(Ok(true)) | None => None,

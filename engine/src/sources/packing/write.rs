@@ -138,7 +138,7 @@ impl Layout {
         let mut done = 0;
         let check = |chunk: &Chunk, buffer: &mut [u8]| {
             let tensor = &self.tensors[chunk.tensor];
-            if !chunk.is_intact(&files[tensor.shard], checksums, buffer)? {
+            if !chunk.is_intact(&files[tensor.shard], buffer, |bytes| chunk.matches(bytes, checksums))? {
                 return Err(Error::Invalid(format!("its copy of {} is damaged", describe(tensor))));
             }
             if check_source && !self.read_source(&sources, chunk, buffer).map(|()| chunk.matches(buffer, checksums))? {

@@ -1,0 +1,138 @@
+//! The disks that hold the model or a copy of it, and which of them gets the next read.
+
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::experts::health::lock;
+use crate::experts::source::{ExpertId, Extent, Files, Source};
+use crate::settings::Io;
+use crate::{Error, Model, Result, Settings};
+
+/// A limit on the rate of reads, which all threads share as they would share one device.
+pub struct Throttle {
+    /// Bytes a second; 0 is no limit.
+    rate: f64,
+    busy_until: Mutex<Instant>,
+}
+
+impl Throttle {
+    pub fn new(settings: &Settings) -> Throttle {
+        Throttle { rate: settings.emulated_origin_mbps.0 as f64 * 1e6, busy_until: Mutex::new(Instant::now()) }
+    }
+
+    /// When a read that is asked for `now` ends. Idle time earns no credit.
+    fn book(&self, now: Instant, bytes: usize) -> Instant {
+        let mut busy_until = lock(&self.busy_until);
+        *busy_until = now.max(*busy_until) + Duration::from_secs_f64(bytes as f64 / self.rate);
+        *busy_until
+    }
+
+    pub fn read<T>(&self, bytes: usize, read: impl FnOnce() -> T) -> T {
+        let end = (self.rate > 0.0).then(|| self.book(Instant::now(), bytes));
+        let outcome = read();
+        end.inspect(|end| std::thread::sleep(end.saturating_duration_since(Instant::now())));
+        outcome
+    }
+}
+
+/// What is known of one disk.
+#[derive(Clone, Copy, Default)]
+struct Queue {
+    reads: usize,
+    /// A running mean. It starts at 0, so each disk is tried.
+    seconds_per_byte: f64,
+}
+
+impl Queue {
+    /// Joins the queue that would end soonest, and returns it with the number of reads in it.
+    fn join(queues: &mut [Queue]) -> (usize, usize) {
+        // A disk that is passed over for having been slow gets another try in time.
+        queues.iter_mut().filter(|queue| queue.reads == 0).for_each(|queue| queue.seconds_per_byte *= 0.999);
+        let end = |queue: &Queue| (queue.reads + 1) as f64 * queue.seconds_per_byte;
+        let sooner = |a: &Queue, b: &Queue| end(a).total_cmp(&end(b)).then(a.reads.cmp(&b.reads));
+        let (index, queue) = queues.iter_mut().enumerate().min_by(|a, b| sooner(a.1, b.1)).expect("the model's own");
+        queue.reads += 1;
+        (index, queue.reads)
+    }
+
+    fn leave(&mut self, seconds_per_byte: f64) {
+        self.reads -= 1;
+        self.seconds_per_byte += (seconds_per_byte - self.seconds_per_byte) / 8.0;
+    }
+}
+
+pub struct Disks {
+    /// The model's own comes first.
+    disks: Vec<(Files, Throttle)>,
+    queues: Mutex<Vec<Queue>>,
+}
+
+impl Disks {
+    pub fn open(model: &Model, settings: &Settings) -> Result<Disks> {
+        let mut disks = vec![(Files::open(model, settings.io)?, Throttle::new(settings))];
+        for path in settings.copies() {
+            disks.push((open_copy(model, &path, settings.io)?, Throttle::new(settings)));
+        }
+        Ok(Disks { queues: vec![Queue::default(); disks.len()].into(), disks })
+    }
+}
+
+fn open_copy(model: &Model, path: &Path, io: Io) -> Result<Files> {
+    let copy = Model::open(path)?;
+    let places = |model: &Model| Vec::from_iter(model.gguf.tensors.iter().map(|it| (it.shard, it.offset)));
+    if places(&copy) != places(model) || copy.digest()? != model.digest()? {
+        return Err(Error::file(path, format!("is in `model-copies`, but is no copy of {}", model.path().display())));
+    }
+    Files::open(&copy, io)
+}
+
+impl Source for Disks {
+    fn read(&self, id: ExpertId, extent: &Extent, out: &mut [u8]) -> Result<&'static str> {
+        let (index, reads) = Queue::join(&mut lock(&self.queues));
+        let (files, throttle) = &self.disks[index];
+        let start = Instant::now();
+        let outcome = throttle.read(extent.bytes.len(), || files.read(id, extent, out));
+        lock(&self.queues)[index].leave(start.elapsed().as_secs_f64() / (reads * extent.bytes.len()) as f64);
+        outcome?;
+        // The runner watches only the model's own files.
+        if index > 0 {
+            files.check_unchanged(extent.shard)?;
+        }
+        Ok(match (index, throttle.rate > 0.0) {
+            (0, false) => "model",
+            (0, true) => "model (emulated rate)",
+            (_, false) => "copies",
+            (_, true) => "copies (emulated rate)",
+        })
+    }
+
+    fn io(&self) -> Io {
+        self.disks[0].0.io()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_queue_behind_each_other_and_idle_time_earns_nothing() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let throttle = Throttle { rate: 17e6, busy_until: start.into() };
+        assert_eq!(throttle.book(at(0), 17_000_000), at(1));
+        assert_eq!(throttle.book(at(0), 34_000_000), at(3));
+        assert_eq!(throttle.book(at(10), 17_000_000), at(11));
+    }
+
+    #[test]
+    fn reads_are_shared_out_by_speed() {
+        let shares = |speeds: [f64; 2]| {
+            let mut queues = speeds.map(|speed| Queue { reads: 0, seconds_per_byte: 1.0 / speed });
+            (0..8).for_each(|_| _ = Queue::join(&mut queues));
+            queues.map(|queue| queue.reads)
+        };
+        assert_eq!([[750.0, 750.0], [750.0, 2250.0], [17.0, 750.0]].map(shares), [[4, 4], [2, 6], [0, 8]]);
+    }
+}
