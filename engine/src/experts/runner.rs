@@ -113,7 +113,7 @@ impl ExpertRunner {
             let early = match weights.feed_forward.routed.as_ref().filter(|_| wants_router) {
                 Some(Routed { router, .. }) => {
                     // Mixing several streams anew would cost more than it improves on this layer's input.
-                    let plain = Some(&weights.ffn_norm.weights).filter(|_| weights.ffn_norm.streams.is_none());
+                    let plain = weights.ffn_norm.streams.is_none().then_some(&weights.ffn_norm.weights);
                     backend.route_early(router.norm.as_ref().or(plain), router)?
                 }
                 None => Vec::new(),

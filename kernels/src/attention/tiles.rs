@@ -169,7 +169,7 @@ impl Partial {
         let totals = &mut self.totals[row];
         let before = self.largest[row];
         if seen != u64::MAX {
-            for (scores, seen) in scores.chunks_exact_mut(32).zip([seen as u32, (seen >> 32) as u32]) {
+            for (scores, seen) in scores.as_chunks_mut::<32>().0.iter_mut().zip([seen as u32, (seen >> 32) as u32]) {
                 for (position, score) in scores.iter_mut().enumerate() {
                     *score = if seen & 1 << position != 0 { *score } else { f32::NEG_INFINITY };
                 }

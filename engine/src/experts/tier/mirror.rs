@@ -208,7 +208,7 @@ impl Source for Mirror {
         let mut damaged = vec![None; pieces.len()];
         pool.for_chunks(&mut damaged, 1, |index, damaged| {
             let (read, piece, bytes) = pieces[index];
-            damaged[0] = (!piece.matches(bytes, &self.checksums)).then_some(read);
+            damaged[0] = (!self.sums.matches(piece, bytes)).then_some(read);
         });
         let damaged: HashSet<_> = damaged.into_iter().flatten().collect();
 
