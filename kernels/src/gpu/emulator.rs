@@ -1,7 +1,7 @@
 //! A driver that needs no GPU. It compiles the Metal side with clang against stand_in/metal_stdlib and runs it on an
 //! x86-64 CPU, or it only compiles the CUDA side.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -19,6 +19,9 @@ type Dispatch = unsafe extern "C" fn(*const Arguments, *const [u32; 3]);
 
 /// By their sources. Kernels keep their state in statics, so this lock is also held while one runs.
 static LIBRARIES: Mutex<BTreeMap<String, Library>> = Mutex::new(BTreeMap::new());
+
+/// The sources that NVRTC has been given, each with its compute capability.
+static COMPILED: Mutex<BTreeSet<(i32, String)>> = Mutex::new(BTreeSet::new());
 
 static STANDS_IN: AtomicBool = AtomicBool::new(false);
 
@@ -105,7 +108,9 @@ impl Driver for Emulator {
 
     fn load(&mut self, sources: &[String]) -> Result<()> {
         if let Some(architecture) = self.architecture {
-            return in_parallel(sources, |source| compiler::compile(source, architecture)).map(drop);
+            let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
+            let new = Vec::from_iter(sources.iter().filter(|&source| compiled.insert((architecture, source.clone()))));
+            return in_parallel(&new, |source| compiler::compile(source, architecture)).map(drop);
         }
         let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
         let new: Vec<_> = sources.iter().filter(|&source| !libraries.contains_key(source)).cloned().collect();

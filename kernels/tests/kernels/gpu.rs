@@ -137,8 +137,14 @@ fn a_pointer_without_its_address_space_does_not_compile_for_metal() {
 #[test]
 #[ignore = "needs NVRTC; .ci/gpu runs it"]
 fn the_cuda_side_compiles() {
-    every_kernel().for_each(|case| drop(case.run(Emulator::boxed(Some(90)))));
-    for architecture in [75, 80] {
+    for mut case in every_kernel() {
+        // A prompt's kernels take most of the time, and read a format through the same code as a step's.
+        if ![Format::Q4_K, Format::MXFP4, Format::IQ2_XS, Format::F16].contains(&case.format) {
+            case.batches = vec![1];
+        }
+        case.run(Emulator::boxed(Some(90)));
+    }
+    for architecture in [75, 80, 86, 89, 120] {
         Case::plain(Format::Q6_K, Choice::fastest(2)).run(Emulator::boxed(Some(architecture)));
     }
 }

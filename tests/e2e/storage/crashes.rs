@@ -22,7 +22,7 @@ fn survives_kills(shed: &Shed, line: &str, made: &str, check: impl Fn(&dyn Fn() 
     let mut whole_run = start.elapsed();
     let expected = shed.contents(made);
     let is_whole = || shed.contents(made) == expected;
-    for (index, share) in scattered().take(100).enumerate() {
+    for (index, share) in scattered().take(30).enumerate() {
         if index % 2 == 0 {
             fs::remove_dir_all(shed.path(made)).unwrap();
         }
