@@ -13,10 +13,10 @@ install_clang() {
 }
 
 # The newest Rust that conda-forge has for both targets is older than `rust-version`. So cargo gets
-# --ignore-rust-version, and the library features that have become stable since are turned on.
+# --ignore-rust-version, and the features that have become stable since are turned on.
 use_cross_rust() {
     [ -d "$tools/rust" ] ||
         micromamba create -qy -p "$tools/rust" -c conda-forge rust=1.94 rust-std-aarch64-{apple-darwin,unknown-linux-gnu}=1.94
     export PATH="$tools/rust/bin:$PATH" CARGO_TARGET_DIR=target/cross
-    export RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(atomic_try_update,cfg_select)'
+    export RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(atomic_try_update,cfg_select,if_let_guard)'
 }
