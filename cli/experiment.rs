@@ -1,18 +1,18 @@
 //! `particle experiment`: check candidates' logits, then time them against a baseline.
 
-use std::io::{Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
 use particle_engine::Outputs;
 use particle_harness::folder::{self, Existing};
 use particle_harness::machine::Build;
 use particle_harness::plan::{self, Draft, Entry, Shard};
-use particle_harness::report::{self, printable};
-use particle_harness::run::{self, Options, Prepared, Progress};
+use particle_harness::report;
+use particle_harness::run::{self, Options, Prepared};
 
+use crate::output::Steps;
 use crate::report::{Gate, conclude};
 use crate::signals::stop_flag;
 
@@ -75,6 +75,9 @@ pub struct RunArgs {
     /// Also measure perplexity and KL on this text
     #[arg(long, value_name = "FILE")]
     perplexity: Option<String>,
+    /// Also measure accuracy on these multiple-choice questions
+    #[arg(long, value_name = "FILE.jsonl")]
+    choices: Option<String>,
     /// Also check each arm with the reference's expert picks, which leaves only its kernels' error
     #[arg(long)]
     pin_routing: bool,
@@ -138,23 +141,14 @@ impl RunArgs {
         };
         folder::check(self.out.as_deref(), existing, &Outputs::new(plan.inputs()))?;
 
-        // Drawn only between passes, so that it takes no time from them.
-        let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}")?;
-        let bar = ProgressBar::new(1000).with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
-        let progress = |progress| match progress {
-            Progress::Step { what, done } => {
-                bar.set_message(printable(&what));
-                bar.set_position((done * 1000.0) as u64);
-            }
-            // A terminal that has gone must not end a long run.
-            Progress::Note(note) => bar.suspend(|| writeln!(stderr(), "{}", printable(&note)).unwrap_or(())),
-        };
+        let steps = Steps::new();
+        let progress = |progress| steps.show(progress);
         let particle = std::env::current_exe()?;
         let prepared = Prepared::new(&plan, &particle, &progress)?;
         let out = folder::claim(self.out.as_deref(), &name, existing)?;
         let options = Options { particle, build: build(), out, resume: self.resume, cancel: stop_flag()? };
         let results = run::run(&plan, prepared, &options, &progress)?;
-        bar.finish_and_clear();
+        drop(steps);
         conclude(&results, &options.out, &self.gate)
     }
 
@@ -190,6 +184,7 @@ impl RunArgs {
             ("workload", "tokens-file", &self.tokens),
             ("workload", "text-file", &self.text_file),
             ("quality", "text-file", &self.perplexity),
+            ("quality", "choices-file", &self.choices),
         ] {
             if let Some(file) = file {
                 draft.entries.push(Entry::section(section, [Entry::scalar(key, plan::from_here(file)?)]));

@@ -21,6 +21,7 @@ mod serve;
 mod signals;
 mod synth;
 mod tokenize;
+mod tune;
 mod validate_kernels;
 mod variants;
 mod verify;
@@ -40,6 +41,8 @@ enum Command {
     Compare(compare::Args),
     /// Redraw, merge or compare stored results
     Report(report::Args),
+    /// Find this machine's best exact settings for a model
+    Tune(tune::Args),
     /// Generate text, or chat
     Run(Box<run::Args>),
     /// Serve a model over HTTP, with OpenAI's API
@@ -56,7 +59,7 @@ enum Command {
     Variants,
     /// Check every kernel against the scalar reference, without a model
     ValidateKernels(validate_kernels::Args),
-    /// Generate a seeded model with Sarvam's architecture
+    /// Generate a seeded model in the shape of a real one
     Synth(synth::Args),
     /// Measure this machine, and the speed that a model can reach on it
     Doctor(doctor::Args),
@@ -86,6 +89,7 @@ pub fn main() -> ExitCode {
         Command::Experiment(args) => experiment::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Report(args) => report::run(args),
+        Command::Tune(args) => tune::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::CacheSim(args) => cache_sim::run(args),
         Command::Probe(args) => helpers::probe(args),

@@ -4,6 +4,8 @@ use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use particle_engine::{Metrics, Size};
+use particle_harness::report::printable;
+use particle_harness::run::Progress;
 
 /// A `particle_engine::source::Progress` that draws on stderr, if that is a terminal.
 pub fn progress() -> impl FnMut(&str, u64, u64) {
@@ -19,6 +21,27 @@ pub fn progress() -> impl FnMut(&str, u64, u64) {
         }
         bar.set_length(total);
         bar.set_position(done);
+    }
+}
+
+/// An experiment's progress on stderr. It is drawn only between passes, so that it takes no time from them.
+pub struct Steps(ProgressBar);
+
+impl Steps {
+    pub fn new() -> Steps {
+        let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}").expect("a valid template");
+        Steps(ProgressBar::new(1000).with_style(style).with_finish(ProgressFinish::AndClear))
+    }
+
+    pub fn show(&self, progress: Progress) {
+        match progress {
+            Progress::Step { what, done } => {
+                self.0.set_message(printable(&what));
+                self.0.set_position((done * 1000.0) as u64);
+            }
+            // A terminal that has gone must not end a long run.
+            Progress::Note(note) => self.0.suspend(|| writeln!(io::stderr(), "{}", printable(&note)).unwrap_or(())),
+        }
     }
 }
 

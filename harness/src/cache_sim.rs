@@ -12,10 +12,11 @@ use particle_kernels::parallel::in_parallel;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::expert_use::ExpertUse;
 use crate::forecast::speeds;
 use crate::json::layout;
-use crate::report::chart::{Lines, Point};
-use crate::report::{Table, csv, number, percent, size};
+use crate::report::chart::{Lines, Point, Scale};
+use crate::report::{Plot, Table, csv, expert_plots, number, percent, size};
 
 const OPTIMUM: &str = "belady";
 const DECIDING: [&str; 3] = ["prefetch", "predictor", "route-policy"];
@@ -55,6 +56,7 @@ pub struct Simulation {
     settings: Vec<(String, String)>,
     /// By size, then by policy.
     outcomes: Vec<Outcome>,
+    expert_use: Option<ExpertUse>,
 }
 
 impl Simulation {
@@ -108,6 +110,7 @@ impl Simulation {
             policy: settings.cache_policy.get(),
             settings: settings.pairs().into_iter().filter(|(name, _)| DECIDING.contains(&name.as_str())).collect(),
             outcomes: in_parallel(&cases, outcome)?,
+            expert_use: ExpertUse::in_trace(trace),
         })
     }
 
@@ -118,6 +121,7 @@ impl Simulation {
             "assumed": self.rates,
             "settings": BTreeMap::from_iter(self.settings.clone()),
             "outcomes": self.outcomes,
+            "expert_use": self.expert_use,
         });
         layout(&fields) + "\n"
     }
@@ -146,7 +150,7 @@ impl Simulation {
         )
     }
 
-    /// Writes cache-sim.json, cache-sim.csv, hit-rate.svg and speed.svg.
+    /// Writes cache-sim.json, cache-sim.csv and the plots.
     pub fn write(&self, dir: &Path) -> Result<()> {
         let head = "policy slots memory_bytes hits misses hit_rate bytes_per_token serial_tps overlapped_tps";
         let rows = self.outcomes.iter().map(|outcome| {
@@ -170,20 +174,23 @@ impl Simulation {
         });
         let serial = ("this disk, no overlap".into(), self.curve(self.policy, |outcome| outcome.serial_tps));
         let plots = [
-            ("hit-rate.svg", "Expert cache hits in decode", "percent of requests", hits.collect()),
-            ("speed.svg", "Predicted decode speed, by disk", "tokens/s", [&disks[..], &[serial]].concat()),
+            ("hit-rate", "Expert cache hits in decode", "percent of requests", hits.collect()),
+            ("speed", "Predicted decode speed, by disk", "tokens/s", [&disks[..], &[serial]].concat()),
         ];
-        plots.into_iter().try_for_each(|(name, title, y_axis, series)| {
+        let plots = plots.into_iter().filter_map(|(name, title, y_axis, series)| {
             let lines = Lines {
                 title: title.into(),
+                caption: vec![self.model.clone()],
                 x_axis: "memory, GiB".into(),
                 y_axis,
                 series,
-                from_zero: true,
+                scale: Scale::FromZero,
                 ..Lines::default()
             };
-            crate::write(&dir.join(name), lines.svg().unwrap_or_default())
-        })
+            Plot::new(name.into(), lines.drawing())
+        });
+        let of_experts = self.expert_use.iter().flat_map(|usage| expert_plots(usage, &self.model, "a trace"));
+        plots.chain(of_experts).try_for_each(|plot| plot.write(dir))
     }
 
     fn curve(&self, policy: &str, figure: impl Fn(&Outcome) -> f64) -> Vec<Point> {

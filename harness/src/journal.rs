@@ -13,8 +13,8 @@ use crate::record::{Clock, Event, Log, Record, Results};
 use crate::{At, to_json};
 
 pub const FILE: &str = "journal.jsonl";
-/// Version 2 only adds fields and events, so the same code reads version 1.
-const VERSION: u32 = 2;
+/// Each version only adds fields and events, so the same code reads them all.
+const VERSION: u32 = 3;
 const MAX_LINE_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]

@@ -5,6 +5,7 @@
 
 pub mod cache_sim;
 pub mod doctor;
+pub mod expert_use;
 pub mod folder;
 pub mod forecast;
 pub mod journal;
@@ -14,6 +15,7 @@ mod os;
 mod pairs;
 pub mod parity;
 pub mod plan;
+pub mod quality;
 pub mod record;
 pub mod redact;
 pub mod report;
@@ -22,7 +24,9 @@ mod schedule;
 #[cfg(test)]
 mod simulation;
 mod stats;
+pub mod tune;
 pub mod verdict;
+mod work;
 
 use std::path::Path;
 

@@ -5,8 +5,10 @@ use serde_json::{Map, Value};
 
 use crate::machine::{Host, Load};
 pub use crate::os::process::Usage;
-use crate::parity::{Chunk, Parity};
-use crate::plan::{Comparison, Method, Phase, Role, describe};
+use crate::parity::Parity;
+use crate::plan::{Comparison, Method, Phase, Program, Role, describe};
+use crate::quality::{Answer, Chunk};
+use crate::work::Work;
 
 /// All that one run, or several merged, has measured.
 #[derive(Clone, Debug, Default)]
@@ -49,11 +51,16 @@ pub struct Record {
     /// Where the token IDs came from, in words.
     pub tokens_origin: String,
     pub tokens_sha256: String,
+    /// The chunks of text and the questions that each arm is to score.
+    pub chunks: usize,
+    pub questions: usize,
     pub host: Host,
     /// What setting up found worth telling.
     pub warnings: Vec<String>,
     /// One for each arm, as is `logs`.
     pub inputs: Vec<Inputs>,
+    /// What the baseline's operations have to do. It is empty unless the baseline is Particle.
+    pub work: Vec<Work>,
     /// Stored in the journal.
     #[serde(skip)]
     pub logs: Vec<Log>,
@@ -74,6 +81,18 @@ impl Record {
     pub fn unchecked(&self) -> impl Iterator<Item = usize> {
         let is_open = |log: &Log| log.parity.is_none() && log.failure.is_none();
         (0..self.logs.len()).filter(move |&arm| self.plan.arms[arm].gate.is_some() && is_open(&self.logs[arm]))
+    }
+
+    /// The arms whose quality is measured. Parity that was missed is no obstacle, unless the logits are not finite.
+    pub fn scored(&self) -> impl Iterator<Item = usize> {
+        let is_finite = |parity: &Parity| parity.reference_rows.iter().all(|row| row.non_finite == 0);
+        let is_sound = move |log: &Log| log.failure.is_none() && log.parity.as_ref().is_some_and(is_finite);
+        (0..self.logs.len()).filter(move |&arm| is_sound(&self.logs[arm]))
+    }
+
+    /// Only this build takes questions: another would have to load its model anew for every choice.
+    pub fn questions_for(&self, arm: usize) -> usize {
+        if self.plan.arms[arm].program == Program::ThisBuild { self.questions } else { 0 }
     }
 
     /// The arm whose parity holds for `arm`: a control is its baseline.
@@ -119,6 +138,7 @@ pub struct Log {
     pub parity: Option<Parity>,
     /// The scores of the quality text, so far.
     pub chunks: Vec<Chunk>,
+    pub answers: Vec<Answer>,
     pub failure: Option<Failure>,
     /// Only the baseline has it.
     pub timing: Option<Timing>,
@@ -131,6 +151,7 @@ impl Log {
         match event {
             Event::Parity(parity) => self.parity = Some(*parity),
             Event::Chunk(chunk) => self.chunks.push(chunk),
+            Event::Answers(answers) => self.answers.extend(answers),
             Event::Failure(failure) => self.failure = Some(failure),
             Event::Timing(timing) => self.timing = Some(timing),
             Event::Pass(mut pass) => {
@@ -160,6 +181,7 @@ impl Log {
         let passes = self.passes.iter().map(|pass| Event::Pass(Box::new(pass.clone())));
         parity
             .chain(self.chunks.iter().cloned().map(Event::Chunk))
+            .chain((!self.answers.is_empty()).then(|| Event::Answers(self.answers.clone())))
             .chain(self.timing.clone().map(Event::Timing))
             .chain(passes)
             .chain(self.failure.clone().map(Event::Failure))
@@ -175,6 +197,7 @@ impl Log {
 pub enum Event {
     Parity(Box<Parity>),
     Chunk(Chunk),
+    Answers(Vec<Answer>),
     Timing(Timing),
     Pass(Box<Pass>),
     Failure(Failure),
@@ -186,6 +209,8 @@ pub struct Timing {
     pub method: Method,
     /// Why the arms could not take turns.
     pub reason: Option<String>,
+    /// Of the model's disk, if an arm streams from it.
+    pub disk_gb_per_s: Option<f64>,
 }
 
 /// Why an arm stopped taking part.

@@ -37,7 +37,11 @@ pub fn due(record: &Record) -> Vec<usize> {
 }
 
 pub fn is_finished(record: &Record) -> bool {
-    record.unchecked().next().is_none() && due(record).is_empty()
+    let is_scored = |arm: usize| {
+        let log = &record.logs[arm];
+        log.chunks.len() >= record.chunks && log.answers.len() >= record.questions_for(arm)
+    };
+    record.unchecked().next().is_none() && record.scored().all(is_scored) && due(record).is_empty()
 }
 
 /// The seconds of passes after which no new pair of rounds starts.
@@ -97,9 +101,13 @@ fn is_enough(record: &Record, rounds: usize) -> bool {
         || plan.rules.precision_percent.is_some_and(|percent| {
             rounds >= MIN_ROUNDS_FOR_PRECISION && is_precise(percent, rounds) && is_precise(percent, rounds - 2)
         })
-        || plan.rules.until_answered
-            && rounds >= MIN_ROUNDS_FOR_ANSWER
-            && candidates().all(|arm| is_answered(record, arm))
+        || plan.rules.until_answered && has_answers(record)
+}
+
+/// Whether more rounds could hardly change any candidate's verdict.
+pub fn has_answers(record: &Record) -> bool {
+    let mut candidates = live_arms(record).into_iter().filter(|&arm| record.plan.arms[arm].role == Role::Candidate);
+    record.timed(0).len() >= MIN_ROUNDS_FOR_ANSWER && candidates.all(|arm| is_answered(record, arm))
 }
 
 fn is_answered(record: &Record, arm: usize) -> bool {

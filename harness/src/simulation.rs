@@ -145,7 +145,7 @@ fn disturbed_passes_support_no_gain_and_hide_no_regression() {
 fn in_turns(seed: u64, cost: impl Fn(usize, &mut Xoshiro256PlusPlus) -> f64) -> crate::verdict::Speedup {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
     let mut record = record("rounds = 20", 1);
-    record.logs[0].timing = Some(Timing { method: Method::Turns, reason: None });
+    record.logs[0].timing = Some(Timing { method: Method::Turns, reason: None, disk_gb_per_s: None });
     while let Some(&arm) = schedule::due(&record).first() {
         let step_s = Vec::from_iter((0..64).map(|step| {
             let stall = if random.random_bool(0.1) { random.random_range(0.0..2.0) } else { 0.0 };

@@ -1,7 +1,7 @@
-//! Intervals for paired speed ratios.
+//! Estimates and their intervals.
 
 use serde::Serialize;
-use statrs::distribution::{ContinuousCDF, StudentsT};
+use statrs::distribution::{Binomial, ContinuousCDF, DiscreteCDF, StudentsT};
 
 /// The chance that any one of an experiment's intervals misses the true ratio.
 const ALPHA: f64 = 0.05;
@@ -64,6 +64,60 @@ fn trimmed(pairs: usize) -> usize {
     if pairs < TRIM_FROM { 0 } else { pairs / 5 }
 }
 
+/// A figure and its own 95% interval, which takes two measurements.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Interval {
+    pub value: f64,
+    pub low: Option<f64>,
+    pub high: Option<f64>,
+}
+
+impl Interval {
+    /// Of times, speeds or their ratios, in the order of their rounds.
+    pub fn of_rounds(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let estimate = Estimate::of(&Vec::from_iter(values.map(f64::ln)))?;
+        Some(Self::around(estimate.centre, estimate.half_width(1)).map(f64::exp))
+    }
+
+    /// Student's, for the plain mean of independent values.
+    pub fn of_mean(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let values = Vec::from_iter(values);
+        let freedom = values.len().checked_sub(1)? as f64;
+        let centre = mean(&values);
+        let variance = values.iter().map(|value| (value - centre).powi(2)).sum::<f64>() / freedom;
+        let t = StudentsT::new(0.0, 1.0, freedom).ok().map(|t| t.inverse_cdf(1.0 - ALPHA / 2.0));
+        Some(Self::around(centre, t.map(|t| t * (variance / values.len() as f64).sqrt())))
+    }
+
+    /// Wilson's, for a share of `total`.
+    pub fn of_share(part: usize, total: usize) -> Self {
+        const Z: f64 = 1.959_964;
+        let [part, total] = [part, total].map(|count| count as f64);
+        let centre = (part + Z * Z / 2.0) / (total + Z * Z);
+        let width = Z * (part * (total - part) / total + Z * Z / 4.0).sqrt() / (total + Z * Z);
+        Self { value: part / total, ..Self::around(centre, Some(width)) }
+    }
+
+    fn around(value: f64, half_width: Option<f64>) -> Self {
+        Self { value, low: half_width.map(|width| value - width), high: half_width.map(|width| value + width) }
+    }
+
+    /// `change` must never fall.
+    pub fn map(self, change: impl Fn(f64) -> f64) -> Self {
+        Self { value: change(self.value), low: self.low.map(&change), high: self.high.map(&change) }
+    }
+
+    pub fn ends(self) -> Option<[f64; 2]> {
+        Some([self.low?, self.high?])
+    }
+}
+
+/// McNemar's exact test: the chance of a split of wins and losses as uneven as this, if both are equally likely.
+pub fn mcnemar(wins: usize, losses: usize) -> f64 {
+    let coin = Binomial::new(0.5, (wins + losses) as u64).expect("a half is a probability");
+    (2.0 * coin.cdf(wins.min(losses) as u64)).min(1.0)
+}
+
 /// Where a set of measurements lies.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Percentiles {
@@ -114,6 +168,19 @@ mod tests {
         assert_eq!(estimate.centre, 2.5);
         assert!((estimate.half_width(1).unwrap() - 2.054).abs() < 1e-3);
         assert!(estimate.half_width(10) > estimate.half_width(1));
+    }
+
+    #[test]
+    fn intervals_and_the_paired_test_match_their_tables() {
+        let is_near = |found: Option<[f64; 2]>, [low, high]: [f64; 2]| {
+            found.is_some_and(|found| (found[0] - low).abs() < 1e-3 && (found[1] - high).abs() < 1e-3)
+        };
+        assert!(is_near(Interval::of_mean([1.0, 2.0, 3.0, 4.0].into_iter()).unwrap().ends(), [0.446, 4.554]));
+        assert!(Interval::of_mean([1.0].into_iter()).unwrap().ends().is_none());
+        assert!(is_near(Interval::of_share(8, 10).ends(), [0.490, 0.943]));
+        // One side has 1 + 10 of the 1,024 outcomes.
+        assert!((mcnemar(9, 1) - 22.0 / 1024.0).abs() < 1e-12);
+        assert_eq!([mcnemar(0, 0), mcnemar(3, 3)], [1.0; 2]);
     }
 
     #[test]

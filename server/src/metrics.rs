@@ -41,7 +41,6 @@ pub struct Metrics {
     pub expert_hits: u64,
     pub expert_misses: u64,
     pub expert_bytes: u64,
-    pub peak_bytes: u64,
     pub first_token: Histogram,
     pub between_tokens: Histogram,
 }
@@ -69,7 +68,11 @@ impl Display for Metrics {
             ("requests_running", &self.running, "Choices that hold a sequence."),
             ("requests_waiting", &self.waiting, "Choices in the queue."),
             ("prefix_cache_positions", &self.cached_positions, "Positions that the prefix cache holds in memory."),
-            ("peak_memory_bytes", &self.peak_bytes, "The most memory that the process has had."),
+            (
+                "peak_memory_bytes",
+                &particle_engine::machine::process_usage().peak_bytes,
+                "The most memory that the process has had.",
+            ),
             ("prompt_tokens_total", &self.prompt_tokens, "Prompt tokens of the choices that have ended."),
             ("cached_tokens_total", &self.cached_tokens, "Those of them that were not computed again."),
             ("generated_tokens_total", &self.generated_tokens, "Tokens drawn."),

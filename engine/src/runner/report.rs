@@ -87,6 +87,11 @@ impl Runner {
         Metrics { tier, device_s, device_wait_s, ..self.monitor.recorder.take() }
     }
 
+    /// The counts so far, without their times and without the system's figures, which take long to get.
+    pub fn counts(&self) -> &Metrics {
+        &self.monitor.recorder.metrics
+    }
+
     /// `progress` hears the positions of each batch's first segment, and each layer that it enters.
     pub fn set_progress(&mut self, progress: impl FnMut(Range<usize>, usize) + Send + 'static) {
         self.monitor.progress = Box::new(progress);

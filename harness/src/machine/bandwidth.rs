@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use particle_engine::io::{aligned_buffer, bypass_cache};
@@ -19,6 +19,7 @@ use crate::os::{self, FileExt};
 /// About the size of one of an expert's matrices.
 const READ_BYTES: u64 = 2 << 20;
 const READ_TIME: Duration = Duration::from_millis(400);
+const READERS: u64 = 8;
 const SAMPLE_BYTES: u64 = 128 << 20;
 
 /// Uncached reads at random places.
@@ -52,32 +53,39 @@ pub fn disk_in(folder: &Path) -> Result<Disk> {
     measure().at(folder)
 }
 
+/// A quick figure for the disk that holds the largest of `files`, if it has uncached reads.
+pub fn disk_at_a_glance(files: &[PathBuf]) -> Option<f64> {
+    let largest = files.iter().max_by_key(|path| path.metadata().map_or(0, |file| file.len()))?;
+    read_rate(&File::open(largest).ok()?, READERS, READ_TIME / 4).ok()
+}
+
 fn disk(file: &File) -> io::Result<Disk> {
+    let serial_gb_per_s = read_rate(file, 1, READ_TIME)?;
+    Ok(Disk { gb_per_s: read_rate(file, READERS, READ_TIME)?.max(serial_gb_per_s), serial_gb_per_s })
+}
+
+fn read_rate(file: &File, readers: u64, time: Duration) -> io::Result<f64> {
     // macOS serves even an uncached read from pages that it already holds.
     if cfg!(target_os = "macos") {
         os::evict(file)?;
     }
     bypass_cache(file).map_err(|error| io::Error::other(format!("its file system has no uncached reads ({error})")))?;
     let places = (file.metadata()?.len() / READ_BYTES).max(1);
-    let with_readers = |readers: u64| {
-        let start = Instant::now();
-        let read = |seed| {
-            let mut random = Xoshiro256PlusPlus::seed_from_u64(readers << 8 | seed);
-            let mut bytes = 0;
-            let mut buffer = aligned_buffer(READ_BYTES as usize)?;
-            while bytes == 0 || start.elapsed() < READ_TIME {
-                bytes += file.read_at(&mut buffer, random.random_range(0..places) * READ_BYTES)?.max(1);
-            }
-            Ok(bytes)
-        };
-        let bytes: io::Result<usize> = std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..readers).map(|seed| scope.spawn(move || read(seed))).collect();
-            threads.into_iter().map(|thread| thread.join().expect("a reader does not panic")).sum()
-        });
-        bytes.map(|bytes| bytes as f64 / start.elapsed().as_secs_f64() / 1e9)
+    let start = Instant::now();
+    let read = |seed| {
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(readers << 8 | seed);
+        let mut bytes = 0;
+        let mut buffer = aligned_buffer(READ_BYTES as usize)?;
+        while bytes == 0 || start.elapsed() < time {
+            bytes += file.read_at(&mut buffer, random.random_range(0..places) * READ_BYTES)?.max(1);
+        }
+        Ok(bytes)
     };
-    let serial_gb_per_s = with_readers(1)?;
-    Ok(Disk { gb_per_s: with_readers(8)?.max(serial_gb_per_s), serial_gb_per_s })
+    let bytes: io::Result<usize> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..readers).map(|seed| scope.spawn(move || read(seed))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("a reader does not panic")).sum()
+    });
+    bytes.map(|bytes| bytes as f64 / start.elapsed().as_secs_f64() / 1e9)
 }
 
 /// Reads a buffer far larger than any cache on all cores, and returns the best of several tries.

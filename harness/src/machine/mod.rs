@@ -1,5 +1,6 @@
 //! The machine that an experiment runs on: what it is, what else it is doing, and how much memory it has.
 
+mod arithmetic;
 pub mod balloon;
 pub mod bandwidth;
 mod capacity;
@@ -45,6 +46,8 @@ pub struct Host {
     pub memory_bytes: u64,
     pub swap_bytes: u64,
     pub memory_gb_per_s: f64,
+    /// Billions of operations a second, for the quickest product on weights that are in the caches.
+    pub peak_gops: Option<f64>,
     pub build: Build,
 }
 
@@ -60,8 +63,15 @@ impl Host {
             memory_bytes: os::memory_bytes(),
             swap_bytes: swap_bytes(),
             memory_gb_per_s: bandwidth::memory(),
+            peak_gops: arithmetic::peak_gops(),
             build,
         }
+    }
+
+    /// The machine and the commit, in few words.
+    pub fn origin(&self) -> String {
+        let commit = self.build.commit.as_deref().unwrap_or(&self.build.version);
+        format!("{} {:.4} at {commit:.7}{}", self.cpu, self.id, if self.build.dirty { "+" } else { "" })
     }
 }
 

@@ -6,19 +6,18 @@ mod divergence;
 mod flips;
 pub mod local;
 pub mod probe;
-mod quality;
 pub mod recording;
 mod timeline;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::plan::{Gate, Limits};
+use crate::expert_use::ExpertUse;
+use crate::plan::{Arm, Gate, Limits};
 use crate::report::number;
 pub use distance::{Distance, Row};
 pub use divergence::Divergence;
 pub use flips::{Flip, Flips};
 use local::Local;
-pub use quality::{Chunk, Perplexity};
 use recording::Footprint;
 
 /// What checking one arm found.
@@ -52,6 +51,9 @@ pub struct Parity {
     pub logits_xxh3: Option<String>,
     /// `None` for an arm that cannot record its operations.
     pub footprint: Option<Footprint>,
+    /// The scalar reference's. Only the baseline of a model with experts has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expert_use: Option<ExpertUse>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -101,12 +103,18 @@ impl Parity {
         (self.failed() || self.unchecked.is_empty()).then(|| !self.failed())
     }
 
+    /// What results say of it: an approximate arm can fail, but never pass.
+    pub fn passed_by(&self, arm: &Arm) -> Option<bool> {
+        self.passed().filter(|&passed| !passed || !arm.is_approximate())
+    }
+
     /// One word for the outcome.
-    pub fn status(&self, gate: Option<&Gate>) -> &'static str {
-        match (self.passed(), gate) {
-            (Some(false), _) => "failed",
-            (None, _) => "unchecked",
-            (_, Some(gate @ (Gate::Exact | Gate::Approximate))) => gate.name(),
+    pub fn status(&self, arm: &Arm) -> &'static str {
+        match self.passed() {
+            Some(false) => "failed",
+            None => "unchecked",
+            _ if arm.is_approximate() => "approximate",
+            _ if arm.gate == Some(Gate::Exact) => "exact",
             _ => "passed",
         }
     }
@@ -126,7 +134,7 @@ impl Parity {
             && !self.further_runs.iter().any(|run| run.is_timed && differs(&run.baseline_rows))
     }
 
-    pub fn describe(&self, gate: Option<&Gate>) -> String {
+    pub fn describe(&self, arm: &Arm) -> String {
         if self.failed() {
             let place = self.divergence.as_ref().map(|divergence| format!(". First divergence: {divergence}"));
             return format!("failed: {}{}", self.failures.join("; "), place.unwrap_or_default());
@@ -140,7 +148,7 @@ impl Parity {
             .chain(self.pinned.iter().map(|pinned| format!("{} with routing pinned", number(pinned.mean_kl))))
             .chain([format!("largest error {}", number(distance.max_abs))]);
         let reasons = String::from_iter(self.unchecked.iter().map(|reason| format!(": {reason}")));
-        format!("{} ({}){reasons}", self.status(gate), Vec::from_iter(figures).join(", "))
+        format!("{} ({}){reasons}", self.status(arm), Vec::from_iter(figures).join(", "))
     }
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::diagnostics;
 use super::local::{self, Evidence};
 use super::recording::Recorder;
+use crate::quality::{Question, likelihoods};
 use crate::{At, read_json, to_json};
 
 /// The files that a run leaves in its folder.
@@ -39,6 +40,8 @@ pub(crate) enum Task {
     },
     /// Gives a [`local::Local`], or why there is none.
     LocalCheck(Vec<Evidence>),
+    /// Gives each choice's log-likelihood.
+    Questions(Vec<Question>),
     ComparePrefill,
     Timeline,
 }
@@ -54,6 +57,7 @@ pub fn serve(path: &Path) -> Result<()> {
     let answer = match &job.task {
         Task::Logits { greedy } => return write_logits(session(*greedy)?, prompt, rest, *greedy, &job.out),
         Task::LocalCheck(evidence) => to_json(&local::check(&model, evidence).map_err(|e| e.to_string())).to_string(),
+        Task::Questions(questions) => to_json(&likelihoods(model.clone(), &settings, questions)?).to_string(),
         Task::ComparePrefill => to_json(&diagnostics::compare_prefill(&model, &settings, prompt)?).to_string(),
         Task::Timeline => {
             let mut session = session(0)?;

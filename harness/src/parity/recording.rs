@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
-use particle_engine::{Error, Observer, Operation, Result, Session};
+use particle_engine::{Error, Observer, Operation, Plan, Result, Session};
 use particle_kernels::{AttentionShape, Device, PAGE};
 use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
@@ -70,8 +70,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    fn of(session: &Session) -> Footprint {
-        let plan = session.plan();
+    pub(crate) fn of(plan: &Plan) -> Footprint {
         let on_gpu = |bytes| if plan.device == Device::Cpu { 0 } else { bytes };
         Footprint {
             is_streamed: plan.slots.is_some(),
@@ -125,7 +124,7 @@ impl Recorder {
             version: VERSION,
             kinds: Kind::all().map(|kind| kind.name().into()).collect(),
             settings: session.settings().pairs().into_iter().collect(),
-            footprint: Footprint::of(session),
+            footprint: Footprint::of(session.plan()),
         };
         let mut file = BufWriter::with_capacity(1 << 20, File::create(path).at(path)?);
         writeln!(file, "{}", to_json(&header)).at(path)?;

@@ -19,6 +19,7 @@ const SECTIONS: [&str; 9] =
 const GREEDY_STEPS: usize = 320;
 
 /// An experiment as written. The command line adds entries, which override the file's.
+#[derive(Clone)]
 pub struct Draft {
     pub entries: Vec<Entry>,
     /// The limit of `--fail-on-regression`.
@@ -82,8 +83,8 @@ impl Draft {
         if candidates.is_empty() {
             return Err(Error::file(&self.path, "there is no [[candidate]] to compare with the baseline"));
         }
-        if self.has("quality") && shared.quality.text_file.is_none() {
-            return Err(Error::file(&self.path, "[quality] needs a `text-file`"));
+        if self.has("quality") && !shared.quality.is_asked() {
+            return Err(Error::file(&self.path, "[quality] needs a `text-file` or a `choices-file`"));
         }
         configure(&mut baseline, &baseline_entries)?;
 
@@ -102,6 +103,7 @@ impl Draft {
                 return Err(Error::file(&self.path, "no model: set `model`, or pass --model"));
             }
             comparison.arms = arms(baseline, &candidates, shared.rules.control, MAX_ARMS / points.len())?;
+            settle_gates(&mut comparison);
             self.settle_greedy(&mut comparison);
             for arm in &comparison.arms {
                 let fault = |cause| Error::file(&self.path, format!("arm `{}`: {cause}", arm.name));
@@ -163,10 +165,20 @@ fn arms(baseline: Arm, candidates: &[Entry], control: bool, limit: usize) -> Res
             arms.push(arm);
         }
     }
-    for arm in &mut arms {
+    Ok(arms)
+}
+
+/// Who measures the quality of another model file, or of another number of experts, expects it to differ.
+fn settle_gates(comparison: &mut Comparison) {
+    let model = comparison.arms[0].model.clone();
+    for arm in &mut comparison.arms {
+        let is_studied =
+            comparison.quality.is_asked() && (arm.model != model || arm.setting("active-experts").is_some());
+        if is_studied && arm.program.is_particle() {
+            arm.gate.get_or_insert(Gate::Approximate);
+        }
         arm.gate = default_gate(arm).filter(|_| arm.role != Role::Control);
     }
-    Ok(arms)
 }
 
 fn default_gate(arm: &Arm) -> Option<Gate> {

@@ -105,6 +105,8 @@ pub const QUALITY: &[Key<Quality>] = &[
     key("text-file", "Text to measure perplexity and KL on", Text(|q, path| q.text_file = Some(path))),
     key("context", "Tokens in a chunk, whose second half is scored", Count(4, MAX_TOKENS, |q, n| q.context = n)),
     key("chunks", "The most chunks to score", Count(1, 100_000, |q, n| q.chunks = n)),
+    key("choices-file", "Multiple-choice questions, as JSON Lines", Text(|q, path| q.choices_file = Some(path))),
+    key("questions", "The most questions to ask; by default all", Count(1, 10_000_000, |q, n| q.questions = Some(n))),
 ];
 
 pub const ARM: &[Key<Arm>] = &[

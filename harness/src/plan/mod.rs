@@ -40,7 +40,7 @@ impl Plan {
                 Source::TextFile(file) | Source::TokensFile(file) => Some(file),
                 Source::Model | Source::Text(_) => None,
             };
-            workload.into_iter().chain(&comparison.quality.text_file)
+            workload.into_iter().chain(&comparison.quality.text_file).chain(&comparison.quality.choices_file)
         });
         files.map(|file| self.dir.join(file))
     }
@@ -233,18 +233,29 @@ impl Default for Checks {
     }
 }
 
-/// The text that perplexity is measured on, if any.
+/// The text that perplexity is measured on, and the multiple-choice questions, if any.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Quality {
     pub text_file: Option<String>,
     pub context: usize,
     pub chunks: usize,
+    /// Left out where they are not given, so that a plan without them keeps its digest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub choices_file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub questions: Option<usize>,
+}
+
+impl Quality {
+    pub fn is_asked(&self) -> bool {
+        self.text_file.is_some() || self.choices_file.is_some()
+    }
 }
 
 impl Default for Quality {
     fn default() -> Self {
-        Self { text_file: None, context: 512, chunks: 8 }
+        Self { text_file: None, context: 512, chunks: 8, choices_file: None, questions: None }
     }
 }
 
@@ -320,6 +331,12 @@ impl Arm {
     /// The name of its route policy, unless that is the model's own choice.
     pub fn steering(&self) -> Option<&str> {
         self.setting("route-policy").filter(|policy| !policy.eq_ignore_ascii_case("exact"))
+    }
+
+    /// Whether its gate or its settings say that it is meant to differ from the model as it is.
+    pub fn is_approximate(&self) -> bool {
+        let changes_picks = self.steering().is_some() || self.setting("active-experts").is_some();
+        self.gate == Some(Gate::Approximate) || changes_picks && self.gate != Some(Gate::Exact)
     }
 
     /// The value that the experiment gives a setting, unless that is `auto`.

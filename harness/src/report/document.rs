@@ -1,8 +1,11 @@
 //! A report's content, and its three forms: HTML, Markdown and terminal text.
 
 use std::fmt::Write;
+use std::path::Path;
 
-use super::chart::printable;
+use particle_engine::Result;
+
+use super::chart::{Drawing, printable};
 
 pub struct Document {
     pub title: String,
@@ -19,17 +22,25 @@ pub struct Section {
     pub table: Table,
     pub notes: Vec<String>,
     pub plots: Vec<Plot>,
+    /// Whether a terminal gets the table too.
+    pub is_printed: bool,
 }
 
 pub struct Plot {
-    /// The file's name.
-    pub name: String,
-    pub svg: String,
+    /// The name of its files, without their endings.
+    pub stem: String,
+    pub drawing: Drawing,
 }
 
 impl Plot {
-    pub fn new(stem: String, svg: Option<String>) -> Option<Self> {
-        Some(Self { name: stem + ".svg", svg: svg? })
+    pub fn new(stem: String, drawing: Option<Drawing>) -> Option<Self> {
+        Some(Self { stem, drawing: drawing? })
+    }
+
+    /// Writes the SVG, and its numbers as CSV.
+    pub fn write(&self, dir: &Path) -> Result<()> {
+        crate::write(&dir.join(format!("{}.svg", self.stem)), &self.drawing.svg)?;
+        crate::write(&dir.join(format!("{}.csv", self.stem)), &self.drawing.csv)
     }
 }
 
@@ -105,11 +116,12 @@ impl Section {
 }
 
 impl Document {
-    /// Only the verdict.
+    /// The tables that are printed, and the verdict's notes.
     pub fn text(&self) -> String {
-        let verdict = &self.sections[0];
-        let notes: String = verdict.notes.iter().map(|note| format!("- {}\n", printable(note))).collect();
-        format!("{}\n\n{}\n{notes}", printable(&self.headline), verdict.table.text()).trim_end().into()
+        let printed = self.sections.iter().filter(|section| section.is_printed);
+        let tables = String::from_iter(printed.map(|section| section.table.text() + "\n"));
+        let notes = String::from_iter(self.sections[0].notes.iter().map(|note| format!("- {}\n", printable(note))));
+        format!("{}\n\n{tables}{notes}", printable(&self.headline)).trim_end().into()
     }
 
     /// Without the plots, which would not come along into a pull request.
@@ -146,7 +158,7 @@ impl Document {
         );
         for (n, section) in numbered() {
             let notes: String = section.notes.iter().map(|note| format!("<li>{}</li>\n", html(note))).collect();
-            let plots: String = section.plots.iter().map(|plot| plot.svg.as_str()).collect();
+            let plots: String = section.plots.iter().map(|plot| plot.drawing.svg.as_str()).collect();
             let title = section.title;
             let lead = section.lead;
             let table = section.table.html();

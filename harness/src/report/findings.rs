@@ -86,7 +86,7 @@ pub fn headline(summary: &Summary) -> String {
 fn gates_only(candidates: &[&Figures]) -> String {
     let mut counts: Vec<(String, Vec<()>)> = Vec::new();
     for figures in candidates {
-        let status = figures.log.parity.as_ref().map_or("unchecked", |parity| parity.status(figures.arm.gate.as_ref()));
+        let status = figures.log.parity.as_ref().map_or("unchecked", |parity| parity.status(figures.arm));
         super::lists::entry(&mut counts, status.into()).push(());
     }
     let counts = Vec::from_iter(counts.iter().map(|(status, count)| format!("{} {status}", count.len())));
@@ -105,7 +105,8 @@ fn sentence(figures: &Figures) -> String {
         Verdict::Same => "is as fast as",
         _ => "cannot yet be told from",
     };
-    format!("{name} {claim} {} in {}: {}.", figures.record.plan.arms[0].name, phase.name(), ratio(speedup))
+    let kind = if figures.arm.is_approximate() { ", which is approximate," } else { "" };
+    format!("{name}{kind} {claim} {} in {}: {}.", figures.record.plan.arms[0].name, phase.name(), ratio(speedup))
 }
 
 fn tally(candidates: &[&Figures]) -> String {
@@ -118,7 +119,10 @@ fn tally(candidates: &[&Figures]) -> String {
     let gains =
         with(Verdict::Faster).filter_map(|figures| Some((figures, figures.speedup(figures.record.plan.judged())?)));
     let best = gains.max_by(|a, b| a.1.ratio.total_cmp(&b.1.ratio));
-    let best = best.map(|(figures, speedup)| format!(" The largest gain: {}, {}.", figures.title, ratio(speedup)));
+    let best = best.map(|(figures, speedup)| {
+        let kind = if figures.arm.is_approximate() { " (approximate)" } else { "" };
+        format!(" The largest gain: {}{kind}, {}.", figures.title, ratio(speedup))
+    });
     format!("{} candidates: {}.{}", candidates.len(), counts.join(", "), best.unwrap_or_default())
 }
 
@@ -192,7 +196,7 @@ fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
     }
     if let Some(parity) = &figures.log.parity {
         if parity.passed() != Some(true) {
-            warnings.push(format!("parity {}", parity.describe(arm.gate.as_ref())));
+            warnings.push(format!("parity {}", parity.describe(arm)));
         }
         if parity.by_stand_in {
             warnings
@@ -208,6 +212,9 @@ fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
                 "it differs from the baseline only at a greater depth than was timed; raise prompt-tokens".into(),
             );
         }
+    }
+    if figures.record.questions > 0 && arm.program != Program::ThisBuild {
+        warnings.push("only this build answers multiple-choice questions".into());
     }
     let warned: BTreeSet<&String> = figures.log.passes.iter().flat_map(|pass| &pass.warnings).collect();
     warnings.extend(warned.into_iter().take(8).cloned());

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use particle_engine::Result;
 
 use crate::journal;
-use crate::record::Results;
+use crate::record::{Record, Results};
 
-/// Shards of one experiment fall back into their order. Anything else is labelled with its folder's name.
+/// Shards of one experiment fall back into their order. Anything else is named by its machine and commit.
 /// The merged results are stored in the folder that `out` gives for their name, to be drawn or merged again.
 pub fn merge(dirs: &[PathBuf], out: impl FnOnce(&str) -> Result<PathBuf>) -> Result<(Results, PathBuf)> {
     let parts = dirs.iter().map(|dir| journal::read(dir)).collect::<Result<Vec<_>>>()?;
@@ -16,16 +16,15 @@ pub fn merge(dirs: &[PathBuf], out: impl FnOnce(&str) -> Result<PathBuf>) -> Res
     let mut seen = HashSet::new();
     let mut records = parts.iter().flat_map(|part| &part.records);
     let are_shards = records.all(|record| record.plan_sha256 == first && seen.insert(record.plan.index));
-    let names: HashSet<_> = dirs.iter().map(|dir| dir.file_name()).collect();
+    let names = names(dirs, &parts);
 
     let mut merged = Results::default();
-    for (number, (dir, part)) in dirs.iter().zip(parts).enumerate() {
+    for (name, part) in names.into_iter().zip(parts) {
         merged.clock += part.clock;
         for mut record in part.records {
-            if !are_shards {
-                let name = dir.file_name().filter(|_| names.len() == dirs.len());
-                let name = name.map_or(format!("run {}", number + 1), |name| name.to_string_lossy().into());
-                record.source = if record.source.is_empty() { name } else { format!("{name}: {}", record.source) };
+            let is_taken = |other: &Record| other.source == record.source && other.plan.index == record.plan.index;
+            if !are_shards && (record.source.is_empty() || merged.records.iter().any(is_taken)) {
+                record.source = format!("{} {name}", record.source).trim().into();
             }
             merged.records.push(record);
         }
@@ -36,4 +35,16 @@ pub fn merge(dirs: &[PathBuf], out: impl FnOnce(&str) -> Result<PathBuf>) -> Res
     let out = out(&format!("{}-merged", merged.records[0].plan.experiment))?;
     journal::replace(&out, &merged)?;
     Ok((merged, out))
+}
+
+/// Runs of one commit on one machine also get their folders' names, or else numbers.
+fn names(dirs: &[PathBuf], parts: &[Results]) -> Vec<String> {
+    let origins = Vec::from_iter(parts.iter().map(|part| part.records[0].host.origin()));
+    let are_folders_distinct = HashSet::<_>::from_iter(dirs.iter().map(|dir| dir.file_name())).len() == dirs.len();
+    let name = |(index, origin): (usize, &String)| match dirs[index].file_name() {
+        _ if origins.iter().filter(|other| *other == origin).count() == 1 => origin.clone(),
+        Some(folder) if are_folders_distinct => format!("{origin}, {}", folder.display()),
+        _ => format!("{origin}, run {}", index + 1),
+    };
+    origins.iter().enumerate().map(name).collect()
 }

@@ -1,19 +1,26 @@
 //! Turns results into result.json, CSV files, plots and reports.
 
+mod caption;
+mod cells;
 pub(crate) mod chart;
 mod curves;
 mod document;
+mod experts;
 mod findings;
 mod lists;
 mod merge;
 mod numbers;
 mod operations;
 mod plots;
+mod quality;
 mod result;
+mod roofline;
 mod sections;
 mod shards;
 mod summary;
+mod sweeps;
 mod tables;
+mod trend;
 
 use std::path::Path;
 
@@ -33,26 +40,35 @@ pub(crate) use numbers::{percent, size};
 use result::{RESULT, result};
 pub use shards::gaps;
 use summary::Summary;
-pub(crate) use tables::csv;
+pub(crate) use {cells::csv, document::Plot, experts::plots as expert_plots, findings::ratio};
 
 /// What a report consists of, apart from its plots.
-pub(crate) const FILES: [&str; 5] = [RESULT, "rounds.csv", "parity.csv", "report.html", "report.md"];
+pub(crate) const FILES: [&str; 7] =
+    [RESULT, "rounds.csv", "parity.csv", "quality.csv", "choices.csv", "report.html", "report.md"];
 
 /// Writes every file of the report into `dir`, and returns the verdict as text for a terminal.
 pub fn write(results: &Results, dir: &Path) -> Result<String> {
     let summary = Summary::of(results);
     let document = sections::document(&summary);
     let plots = || document.sections.iter().flat_map(|section| &section.plots);
-    let names: Vec<&str> = plots().map(|plot| plot.name.as_str()).collect();
+    let names = Vec::from_iter(plots().map(|plot| format!("{}.svg", plot.stem)));
     let contents = [
-        result(&summary, &names, dir),
-        tables::rounds(results),
-        tables::parity(results),
-        document.html(),
-        document.markdown(),
+        Some(result(&summary, &names, dir)),
+        Some(tables::rounds(results)),
+        Some(tables::parity(results)),
+        tables::quality(&summary),
+        tables::choices(results),
+        Some(document.html()),
+        Some(document.markdown()),
     ];
-    FILES.iter().zip(contents).try_for_each(|(name, contents)| crate::write(&dir.join(name), contents))?;
-    plots().try_for_each(|plot| crate::write(&dir.join(&plot.name), &plot.svg))?;
+    // First, since rounds.csv has all the numbers of rounds.svg and more.
+    plots().try_for_each(|plot| plot.write(dir))?;
+    for (path, contents) in FILES.map(|name| dir.join(name)).iter().zip(contents) {
+        match contents {
+            Some(contents) => crate::write(path, contents)?,
+            None => drop(std::fs::remove_file(path)),
+        }
+    }
     Ok(document.text())
 }
 

@@ -6,23 +6,7 @@ use serde::Serialize;
 
 use crate::plan::Phase;
 use crate::record::{Pass, Record};
-use crate::stats::Estimate;
-
-/// A figure and its own 95% interval, which takes two rounds.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Interval {
-    pub value: f64,
-    pub low: Option<f64>,
-    pub high: Option<f64>,
-}
-
-impl Interval {
-    fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
-        let estimate = Estimate::of(&Vec::from_iter(values.map(f64::ln)))?;
-        let end = |side: f64| estimate.half_width(1).map(|width| (estimate.centre + side * width).exp());
-        Some(Self { value: estimate.centre.exp(), low: end(-1.0), high: end(1.0) })
-    }
-}
+use crate::stats::Interval;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct OperationTime {
@@ -43,8 +27,9 @@ pub fn times(record: &Record, arm: usize, phase: Phase) -> BTreeMap<String, Oper
             |pass: &Pass| pass.bench.details.get(phase.name())?["operations"][name].as_f64().filter(|&s| s > 0.0);
         let ratios =
             passes.iter().zip(record.timed(0)).filter_map(|(own, baseline)| Some(seconds(baseline)? / seconds(own)?));
-        let ms_per_token = Interval::of(passes.iter().filter_map(seconds).map(|seconds| seconds * 1e3 / tokens))?;
-        Some((name.clone(), OperationTime { ms_per_token, speedup: Interval::of(ratios).filter(|_| arm > 0) }))
+        let ms_per_token =
+            Interval::of_rounds(passes.iter().filter_map(seconds).map(|seconds| seconds * 1e3 / tokens))?;
+        Some((name.clone(), OperationTime { ms_per_token, speedup: Interval::of_rounds(ratios).filter(|_| arm > 0) }))
     };
     passes.first().and_then(all).filter(|_| tokens > 0.0).unwrap_or_default().keys().filter_map(time).collect()
 }

@@ -1,11 +1,12 @@
 //! The plots that have a row for each arm.
 
+use super::caption::caption;
 use super::chart::{BAD, BAND, Colour, GOOD, GREY, Mark, PALETTE, Row, Rows};
 use super::document::Plot;
 use super::numbers::{percent, size};
 use super::summary::{Figures, Summary};
 use super::{findings, number};
-use crate::plan::{Phase, Role, Start};
+use crate::plan::{Phase, Role};
 use crate::verdict::{Verdict, noise_band};
 
 const BLUE: Colour = PALETTE[0];
@@ -28,12 +29,12 @@ pub fn speedups(summary: &Summary) -> Vec<Plot> {
         let rows = Rows {
             title: format!("Speed-up in {}", phase.name()),
             axis: "times the baseline's speed",
-            caption: Vec::new(),
+            caption: caption(summary),
             legend: [verdicts(summary, phase), keys([("noise", BAND)])].concat(),
             rows: summary.arms().filter_map(row).collect(),
             ratios: true,
         };
-        Plot::new(format!("speedup-{}", phase.name()), rows.svg())
+        Plot::new(format!("speedup-{}", phase.name()), rows.drawing())
     };
     Phase::BOTH.into_iter().filter_map(plot).collect()
 }
@@ -56,30 +57,9 @@ pub fn speeds(summary: &Summary) -> Vec<Plot> {
             rows: summary.distinct().filter_map(row).collect(),
             ratios: false,
         };
-        Plot::new(format!("speed-{}", phase.name()), rows.svg())
+        Plot::new(format!("speed-{}", phase.name()), rows.drawing())
     };
     Phase::BOTH.into_iter().filter_map(plot).collect()
-}
-
-/// The work and the machine, as far as all arms share them.
-fn caption(summary: &Summary) -> Vec<String> {
-    let shared = |fact: &dyn Fn(&Figures) -> Option<String>| {
-        let mut facts = summary.arms().map(fact);
-        facts.next()?.filter(|first| facts.all(|other| other.as_ref() == Some(first)))
-    };
-    let work = [
-        shared(&|figures| Some(figures.arm.model.clone())),
-        shared(&|figures| {
-            Some(format!("{} + {} tokens", figures.tokens(Phase::Prefill), figures.tokens(Phase::Decode)))
-        }),
-        shared(&|figures| (figures.arm.start == Start::Cold).then(|| "cold start".into())),
-    ];
-    let machine = [
-        shared(&|figures| Some(format!("{}, {} cores", figures.record.host.cpu, figures.record.host.cores))),
-        shared(&|figures| Some(format!("{} of memory", size(figures.arm.machine_memory? as f64)))),
-    ];
-    let lines = [&work[..], &machine].map(|facts| Vec::from_iter(facts.iter().flatten().cloned()).join(", "));
-    lines.into_iter().filter(|line| !line.is_empty()).collect()
 }
 
 fn colour(verdict: Verdict) -> Colour {
@@ -108,7 +88,7 @@ pub fn latency(summary: &Summary) -> Vec<Plot> {
         Some(Row { label: figures.title.clone(), note: format!("{} ms", number(ms.p50)), marks })
     };
     let legend = keys([("median", BLUE), ("middle half", PALETTE[4]), ("1st to 99th percentile", GREY)]);
-    simple("latency", "Latency of a decode step", "milliseconds", legend, summary.distinct().filter_map(row))
+    simple(summary, "latency", "Latency of a decode step", "milliseconds", legend, summary.distinct().filter_map(row))
 }
 
 pub fn operations(summary: &Summary) -> Vec<Plot> {
@@ -145,7 +125,7 @@ pub fn operations(summary: &Summary) -> Vec<Plot> {
         };
         let (name, title) = (format!("operations-{}", phase.name()), format!("A token's time in {}", phase.name()));
         let legend = [legend.clone(), keys([("other", BAND)])].concat();
-        simple(&name, &title, "milliseconds", legend, summary.distinct().filter_map(row))
+        simple(summary, &name, &title, "milliseconds", legend, summary.distinct().filter_map(row))
     };
     Phase::BOTH.into_iter().flat_map(plot).collect()
 }
@@ -164,16 +144,23 @@ pub fn bandwidth(summary: &Summary) -> Vec<Plot> {
         Some(Row { label: figures.title.clone(), note, marks })
     };
     let legend = keys([("achieved", BLUE), ("this machine's memory", BAND)]);
-    simple("bandwidth", "Weights read in decode", "GB/s", legend, summary.distinct().filter_map(row))
+    simple(summary, "bandwidth", "Weights read in decode", "GB/s", legend, summary.distinct().filter_map(row))
 }
 
-pub fn hits<'a>(arms: impl Iterator<Item = &'a Figures<'a>>) -> Vec<Plot> {
+pub fn hits<'a>(summary: &Summary, arms: impl Iterator<Item = &'a Figures<'a>>) -> Vec<Plot> {
     let row = |figures: &Figures| {
         let rate = figures.hit_rate(Phase::Decode)?;
         let marks = vec![Mark::Band(0.0, 100.0), Mark::Bar(0.0, 100.0 * rate, BLUE)];
         Some(Row { label: figures.title.clone(), note: percent(rate), marks })
     };
-    simple("cache-hits", "Expert cache hits in decode", "percent of requests", Vec::new(), arms.filter_map(row))
+    simple(
+        summary,
+        "cache-hits",
+        "Expert cache hits in decode",
+        "percent of requests",
+        Vec::new(),
+        arms.filter_map(row),
+    )
 }
 
 pub fn memory(summary: &Summary) -> Vec<Plot> {
@@ -190,7 +177,7 @@ pub fn memory(summary: &Summary) -> Vec<Plot> {
     legend.extend(
         summary.arms().any(|figures| figures.arm.machine_memory.is_some()).then(|| ("memory cap".into(), BAND)),
     );
-    simple("memory", "Memory and swap", "MiB", legend, summary.distinct().filter_map(row))
+    simple(summary, "memory", "Memory and swap", "MiB", legend, summary.distinct().filter_map(row))
 }
 
 fn keys<const N: usize>(keys: [(&str, Colour); N]) -> Vec<(String, Colour)> {
@@ -198,12 +185,14 @@ fn keys<const N: usize>(keys: [(&str, Colour); N]) -> Vec<(String, Colour)> {
 }
 
 fn simple(
+    summary: &Summary,
     name: &str,
     title: &str,
     axis: &'static str,
     legend: Vec<(String, Colour)>,
     rows: impl IntoIterator<Item = Row>,
 ) -> Vec<Plot> {
-    let rows = Rows { title: title.into(), axis, legend, rows: rows.into_iter().collect(), ..Rows::default() };
-    Plot::new(name.into(), rows.svg()).into_iter().collect()
+    let rows = Vec::from_iter(rows);
+    let rows = Rows { title: title.into(), caption: caption(summary), axis, legend, rows, ratios: false };
+    Plot::new(name.into(), rows.drawing()).into_iter().collect()
 }

@@ -14,11 +14,12 @@ use crate::{SCHEMA_VERSION, read_json};
 pub const RESULT: &str = "result.json";
 
 /// The text of result.json. The plots of the result that it replaces are deleted, as they would be stale.
-pub fn result(summary: &Summary, plots: &[&str], dir: &Path) -> String {
+pub fn result(summary: &Summary, plots: &[String], dir: &Path) -> String {
     let earlier: Value = read_json(&dir.join(RESULT)).unwrap_or_default();
     let stale = earlier["plots"].as_array().into_iter().flatten().filter_map(Value::as_str);
     for name in stale.filter(|name| name.ends_with(".svg") && !name.contains('/')) {
         std::fs::remove_file(dir.join(name)).ok();
+        std::fs::remove_file(dir.join(name).with_extension("csv")).ok();
     }
     let result = json!({
         "schema_version": SCHEMA_VERSION,
@@ -49,11 +50,12 @@ fn comparisons(summary: &Summary) -> Vec<Value> {
             "workload": plan.workload,
             "rules": plan.rules,
             "checks": plan.checks,
-            "quality": plan.quality.text_file.is_some().then_some(&plan.quality),
+            "quality": plan.quality.is_asked().then_some(&plan.quality),
             "plan_sha256": record.plan_sha256,
             "tokens_origin": record.tokens_origin,
             "tokens_sha256": record.tokens_sha256,
             "host": record.host,
+            "expert_use": record.logs[0].parity.as_ref().and_then(|parity| parity.expert_use.as_ref()),
             "warnings": findings::warnings(arms),
         })
     };

@@ -3,11 +3,10 @@
 use particle_engine::Operation;
 use serde_json::Value;
 
-use super::document::{Document, Section, Table};
-use super::numbers::{percent, size};
-use super::operations::Interval;
+use super::document::{Document, Plot, Section, Table};
+use super::numbers::{cell, percent, size, with_interval};
 use super::summary::{Figures, Summary};
-use super::{curves, findings, number, plots};
+use super::{curves, experts, findings, number, plots, quality, roofline, sweeps, trend};
 use crate::parity::Distance;
 use crate::plan::{Method, Phase, Role, describe};
 use crate::record::Record;
@@ -24,8 +23,9 @@ pub fn document(summary: &Summary) -> Document {
             plots::speedups(summary),
         ),
         only_plots("Speeds", "Each arm's median speed.", plots::speeds(summary)),
+        quality::on_text(summary),
+        quality::on_questions(summary),
         parity(summary),
-        quality(summary),
         only_plots(
             "Rounds",
             "Speed in the order measured. A hollow point is a disturbed pass.",
@@ -39,9 +39,25 @@ pub fn document(summary: &Summary) -> Document {
              processor's caches can exceed it.",
             plots::bandwidth(summary),
         ),
+        only_plots(
+            "Roofline",
+            "Operations left of a slope's end are bound by reading, and the others by arithmetic. The ceilings were \
+             measured on this machine. Weights that stay in the processor's caches can exceed the memory's.",
+            roofline::plots(summary),
+        ),
         cache(summary),
+        only_plots(
+            "Experts",
+            "What the scalar reference's routers picked, on the tokens that parity checked.",
+            experts(summary),
+        ),
         memory(summary),
-        only_plots("Sweeps", "Median speed against each swept key.", curves::sweeps(summary)),
+        only_plots("Sweeps", "Speed against each swept key.", sweeps::plots(summary)),
+        only_plots(
+            "Trend",
+            "The merged runs in the order given. Speeds compare only within a machine.",
+            trend::plots(summary),
+        ),
         arms(summary),
         setup(summary),
     ];
@@ -88,14 +104,15 @@ fn verdict(summary: &Summary) -> Section {
         table: Table::new(head, summary.arms().map(row)),
         notes: findings::notes(summary),
         plots: Vec::new(),
+        is_printed: true,
     }
 }
 
 fn gate(figures: &Figures) -> &'static str {
-    match (&figures.log.parity, &figures.arm.gate) {
+    match &figures.log.parity {
         _ if figures.arm.role == Role::Control => "",
-        (Some(parity), gate) => parity.status(gate.as_ref()),
-        (None, _) => "unchecked",
+        Some(parity) => parity.status(figures.arm),
+        None => "unchecked",
     }
 }
 
@@ -146,21 +163,12 @@ fn parity(summary: &Summary) -> Section {
     }
 }
 
-fn quality(summary: &Summary) -> Section {
-    let row = |figures: &Figures| {
-        let quality = figures.quality.as_ref()?;
-        let perplexity = format!("{:.3} ± {:.3}", quality.perplexity, quality.standard_error);
-        let kl = cell(quality.mean_kl, number);
-        let top1 = cell(quality.top1, percent);
-        Some([figures.title.clone(), perplexity, kl, top1, quality.tokens.to_string()])
+fn experts(summary: &Summary) -> Vec<Plot> {
+    let plots = |figures: &Figures| {
+        let usage = figures.log.parity.as_ref()?.expert_use.as_ref()?;
+        Some(experts::plots(usage, &figures.arm.model, &figures.record.tokens_origin))
     };
-    Section {
-        title: "Quality",
-        lead: "Perplexity on the quality text, and the distance from the baseline there.",
-        table: Table::new(["Arm", "Perplexity", "Mean KL", "Top-1", "Tokens"], summary.distinct().filter_map(row)),
-        plots: curves::quality(summary),
-        ..Section::default()
-    }
+    summary.arms().find_map(plots).unwrap_or_default()
 }
 
 fn latency(summary: &Summary) -> Section {
@@ -182,11 +190,7 @@ fn latency(summary: &Summary) -> Section {
 }
 
 fn operations(summary: &Summary) -> Section {
-    let show = |interval: Interval| {
-        let range =
-            interval.low.zip(interval.high).map(|(low, high)| format!(" ({} to {})", number(low), number(high)));
-        format!("{}{}", number(interval.value), range.unwrap_or_default())
-    };
+    let show = |interval| with_interval(interval, number);
     let mut rows = Vec::new();
     for figures in summary.distinct() {
         let [decode, prefill] = Phase::BOTH.map(|phase| &figures.operations[phase.name()]);
@@ -245,7 +249,7 @@ fn cache(summary: &Summary) -> Section {
         title: "Expert cache",
         lead: "For each decoded token, in the arms that stream their experts.",
         table: Table::new(head, summary.distinct().filter(streams).map(row)),
-        plots: plots::hits(summary.distinct().filter(streams)),
+        plots: plots::hits(summary, summary.distinct().filter(streams)),
         ..Section::default()
     }
 }
@@ -359,8 +363,4 @@ pub fn method(record: &Record) -> String {
         (Method::Passes, None) => "whole passes".into(),
         (Method::Passes, Some(reason)) => format!("whole passes, as {reason}"),
     }
-}
-
-fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
-    value.map(show).unwrap_or_default()
 }

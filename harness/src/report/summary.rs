@@ -6,10 +6,11 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use super::operations::{self, OperationTime};
-use crate::parity::{Distance, Perplexity};
-use crate::plan::{Arm, Phase, Role};
+use crate::parity::Distance;
+use crate::plan::{Arm, Phase, Role, describe};
+use crate::quality::{Accuracy, Perplexity};
 use crate::record::{Inputs, Log, Pass, Record, Results};
-use crate::stats::{Percentiles, median};
+use crate::stats::{Interval, Percentiles, median};
 use crate::verdict::{Speedup, Verdict, speedup, verdict};
 
 pub struct Summary<'a> {
@@ -44,7 +45,7 @@ pub struct Figures<'a> {
     pub decode_tps: Option<f64>,
     pub prefill_tps: Option<f64>,
     pub load_s: Option<f64>,
-    /// From a loaded model to the prompt's logits.
+    /// From a loaded model to the prompt's logits; for a server, from a request's arrival.
     pub first_token_s: Option<f64>,
     pub token_latency_ms: Option<Percentiles>,
     /// The weights that a decode step reads, over its time.
@@ -52,6 +53,7 @@ pub struct Figures<'a> {
     /// By phase, then by operation.
     pub operations: BTreeMap<&'static str, BTreeMap<String, OperationTime>>,
     pub quality: Option<Perplexity>,
+    pub accuracy: Option<Accuracy>,
     pub disturbed_passes: usize,
     /// The largest, and the totals, over the timed passes.
     pub peak_rss_bytes: Option<u64>,
@@ -115,14 +117,17 @@ impl<'a> Figures<'a> {
             parity: parity(arm, log),
             failure: log.failure.as_ref().map(|failure| failure.message.as_str()),
             load_s: typical(&|pass| pass.bench.load_s),
-            first_token_s: prefill_tps.map(|tps| record.plan.workload.tokens(Phase::Prefill) as f64 / tps),
+            first_token_s: reported["median_first_token_s"]
+                .as_f64()
+                .or(prefill_tps.map(|tps| record.plan.workload.tokens(Phase::Prefill) as f64 / tps)),
             token_latency_ms: Percentiles::of(passes.iter().flat_map(|pass| &pass.bench.step_s).map(|s| s * 1e3)),
             // Sequences share some of what they read.
             decode_gb_per_s: decode_tps
                 .filter(|_| record.plan.workload.sequences == 1)
                 .map(|tps| tps * bytes_per_token / 1e9),
             operations: Phase::BOTH.map(|phase| (phase.name(), operations::times(record, index, phase))).into(),
-            quality: Perplexity::over(&log.chunks),
+            quality: Perplexity::over(&log.chunks, &record.logs[0].chunks),
+            accuracy: Accuracy::over(&log.answers, (index > 0).then_some(&record.logs[0].answers)),
             disturbed_passes: passes.iter().filter(|pass| !pass.disturbed.is_empty()).count(),
             peak_rss_bytes: passes.iter().map(Pass::peak_bytes).max(),
             swap_in_bytes: passes.iter().map(|pass| pass.load.swap_in_bytes).sum(),
@@ -153,6 +158,22 @@ impl<'a> Figures<'a> {
         if phase == Phase::Decode { self.decode_tps } else { self.prefill_tps }
     }
 
+    pub fn speed(&self, phase: Phase) -> Option<Interval> {
+        Interval::of_rounds(self.passes.iter().filter_map(|pass| pass.bench.speed(phase)))
+    }
+
+    /// Its name without the values that its candidate's lists gave it.
+    pub fn stem(&self) -> &str {
+        self.name.strip_suffix(&describe(&self.arm.point)).unwrap_or(self.name).trim()
+    }
+
+    /// The expert bytes that a decode step read. `None` for a model that is resident.
+    pub fn disk_bytes_per_token(&self) -> Option<Interval> {
+        let bytes = |pass: &Pass| total_bytes(pass.bench.details.get(Phase::Decode.name())?);
+        let each = self.passes.iter().filter_map(bytes).map(|bytes| bytes / self.tokens(Phase::Decode));
+        Some(Interval::of_mean(each)?.map(|bytes| bytes.max(0.0)))
+    }
+
     pub fn tokens(&self, phase: Phase) -> f64 {
         self.record.plan.workload.tokens(phase) as f64
     }
@@ -175,9 +196,12 @@ impl<'a> Figures<'a> {
 
     /// The expert bytes read in a phase, from all sources. `None` for a model that is resident.
     pub fn expert_bytes(&self, phase: Phase) -> Option<f64> {
-        let sources = self.reported[phase.name()]["bytes_by_source"].as_object()?;
-        sources.values().filter_map(Value::as_f64).reduce(|sum, bytes| sum + bytes)
+        total_bytes(&self.reported[phase.name()])
     }
+}
+
+fn total_bytes(metrics: &Value) -> Option<f64> {
+    metrics["bytes_by_source"].as_object()?.values().filter_map(Value::as_f64).reduce(|sum, bytes| sum + bytes)
 }
 
 fn share(part: f64, rest: f64) -> Option<f64> {
@@ -192,16 +216,16 @@ fn claim<S: Serializer>(speedup: &Option<Speedup>, serializer: S) -> Result<S::O
     }
 }
 
-/// `passed` is null for a program without logits and where a check could not be made. It is false for an arm that never
-/// gave the logits it owed.
+/// `passed` is null for a program without logits, for an approximate arm, and where a check could not be made. It is
+/// false for an arm that never gave the logits it owed.
 fn parity(arm: &Arm, log: &Log) -> Value {
     let Some(parity) = &log.parity else {
         return json!({"passed": arm.gate.as_ref().map(|_| false), "gate": arm.gate});
     };
     let is_tied = |pass: &Pass| pass.is_tied_to(parity) == Some(true);
     json!({
-        "passed": parity.passed(),
-        "status": parity.status(arm.gate.as_ref()),
+        "passed": parity.passed_by(arm),
+        "status": parity.status(arm),
         "gate": arm.gate,
         "failures": parity.failures,
         "unchecked": parity.unchecked,

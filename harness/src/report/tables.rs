@@ -1,9 +1,13 @@
-//! The raw measurements as CSV: a row for each pass, and a row for each position that parity checked.
+//! The raw measurements as CSV: a row for each pass, for each position that parity checked, and so on.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::cells::{csv, figure, optional, text};
+use super::summary::Summary;
+use crate::json::rounded;
+use crate::plan::Phase;
 use crate::record::{Log, Record, Results};
 use crate::to_json;
 
@@ -34,12 +38,7 @@ pub fn rounds(results: &Results) -> String {
         }
     }
     let fixed = "comparison arm round decode_tps prefill_tps load_s disturbed start machine_memory available_bytes cached_share";
-    let names: BTreeSet<&String> = rows.iter().flat_map(|row| row.1.keys()).collect();
-    let head = fixed.split(' ').map(String::from).chain(names.iter().map(|name| text(name))).collect();
-    let body = rows.iter().map(|(fixed, figures)| {
-        fixed.iter().cloned().chain(names.iter().map(|&name| optional(figures.get(name)))).collect()
-    });
-    csv(std::iter::once(head).chain(body))
+    with_figures(fixed, &rows)
 }
 
 pub fn parity(results: &Results) -> String {
@@ -48,7 +47,11 @@ pub fn parity(results: &Results) -> String {
     let mut lines = vec![head.map(String::from).collect()];
     for (record, arm, log) in arms(results) {
         let Some(parity) = &log.parity else { continue };
-        let names = [text(&record.label()), text(&record.plan.arms[arm].name), optional(parity.passed())];
+        let names = [
+            text(&record.label()),
+            text(&record.plan.arms[arm].name),
+            optional(parity.passed_by(&record.plan.arms[arm])),
+        ];
         let prompt = record.plan.checked_tokens().0;
         let first = [("reference", prompt, &parity.reference_rows), ("baseline", prompt, &parity.baseline_rows)];
         let further = parity.further_runs.iter().map(|run| {
@@ -68,10 +71,46 @@ pub fn parity(results: &Results) -> String {
     csv(lines)
 }
 
-pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    rows.into_iter().try_for_each(|row| writer.write_record(row)).expect("the rows are of one length");
-    String::from_utf8(writer.into_inner().expect("memory takes every write")).expect("the cells are text")
+/// A row for each arm, with the figures that result.json has under `quality` and `accuracy`.
+pub fn quality(summary: &Summary) -> Option<String> {
+    let mut rows = Vec::new();
+    for figures in summary.distinct().filter(|figures| figures.quality.is_some() || figures.accuracy.is_some()) {
+        let mut cells = BTreeMap::new();
+        let speeds =
+            json!({"decode_tps": figures.speed(Phase::Decode), "disk_bytes_per_token": figures.disk_bytes_per_token()});
+        let weights = json!({"bytes_per_token": figures.reported["bytes_per_token"]});
+        for part in [to_json(&figures.quality), to_json(&figures.accuracy), speeds, weights] {
+            flatten("", &rounded(&part), &mut cells);
+        }
+        let status = figures.log.parity.as_ref().map(|parity| parity.status(figures.arm));
+        rows.push(([text(&figures.record.label()), text(figures.name), optional(status)], cells));
+    }
+    (!rows.is_empty()).then(|| with_figures("comparison arm parity", &rows))
+}
+
+/// A row for each arm's answer to each question.
+pub fn choices(results: &Results) -> Option<String> {
+    let head = "comparison arm question answer picked picked_normalized log_likelihoods";
+    let mut lines = vec![head.split(' ').map(String::from).collect()];
+    for (record, arm, log) in arms(results) {
+        for (number, answer) in (1..).zip(&log.answers) {
+            let mut line = vec![text(&record.label()), text(&record.plan.arms[arm].name)];
+            line.extend([number, answer.right, answer.picked, answer.picked_normalized].map(|index| index.to_string()));
+            line.push(format!("[{}]", Vec::from_iter(answer.log_likelihoods.iter().copied().map(figure)).join(", ")));
+            lines.push(line);
+        }
+    }
+    (lines.len() > 1).then(|| csv(lines))
+}
+
+/// The `fixed` columns, then one for each name that any row has a figure for.
+fn with_figures<const N: usize>(fixed: &str, rows: &[([String; N], BTreeMap<String, String>)]) -> String {
+    let names: BTreeSet<&String> = rows.iter().flat_map(|row| row.1.keys()).collect();
+    let head = fixed.split(' ').map(String::from).chain(names.iter().map(|name| text(name))).collect();
+    let body = rows.iter().map(|(fixed, figures)| {
+        fixed.iter().cloned().chain(names.iter().map(|&name| optional(figures.get(name)))).collect()
+    });
+    csv(std::iter::once(head).chain(body))
 }
 
 fn arms(results: &Results) -> impl Iterator<Item = (&Record, usize, &Log)> {
@@ -87,13 +126,4 @@ fn flatten(name: &str, value: &Value, figures: &mut BTreeMap<String, String>) {
         }
         _ => {}
     }
-}
-
-fn optional(value: Option<impl ToString>) -> String {
-    value.map(|value| value.to_string()).unwrap_or_default()
-}
-
-/// A user's text, kept from being run as a spreadsheet formula.
-fn text(text: &str) -> String {
-    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}") } else { text.into() }
 }

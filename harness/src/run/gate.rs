@@ -1,6 +1,6 @@
 //! Puts each arm of a comparison through its gate, and explains a failure.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use particle_engine::Result;
 
@@ -8,9 +8,11 @@ use super::reference::Reference;
 use super::setup::Setup;
 use super::stage::{Attempt, Stage, Stop};
 use super::trial::{Run, Runner, Trial};
+use crate::expert_use::ExpertUse;
 use crate::parity::diagnostics::Diagnosis;
 use crate::parity::local::Local;
 use crate::parity::probe::Task;
+use crate::parity::recording::Kind;
 use crate::parity::{Distance, Divergence, Flips, FurtherRun, Greedy, Parity, Row, excess};
 use crate::plan::{Arm, Gate, Limits, Program, Workload};
 use crate::read_json;
@@ -80,6 +82,9 @@ impl<'a> Checker<'a> {
         };
         let baseline = baseline.filter(|_| arm > 0);
         let mut parity = self.measure(&own, baseline.as_deref())?;
+        if arm == 0 {
+            parity.expert_use = self.expert_use()?;
+        }
 
         let pinned_limit = gate.max_pinned_kl().filter(|&limit| Distance::over(&parity.reference_rows).mean_kl > limit);
         if plan.checks.pin_routing || pinned_limit.is_some() {
@@ -151,6 +156,15 @@ impl<'a> Checker<'a> {
             footprint: own[self.timed].recording()?.map(|recording| recording.header.footprint),
             ..Parity::default()
         })
+    }
+
+    fn expert_use(&self) -> Attempt<Option<ExpertUse>> {
+        let Some(recording) = self.reference.trial.recording()? else { return Ok(None) };
+        let mut picks = BTreeMap::<usize, Vec<Vec<u32>>>::new();
+        for (position, layer) in recording.list(Kind::Picks) {
+            picks.entry(layer).or_default().push(recording.read(position, layer, Kind::Picks)?);
+        }
+        Ok(ExpertUse::of(self.setup.models[0].experts, &picks))
     }
 
     fn flips(&self, trial: &Trial) -> Attempt<Option<Flips>> {

@@ -11,14 +11,15 @@ use crate::schedule::live_arms;
 
 /// Turns if they are possible, unless the experiment says otherwise.
 pub fn choose(record: &Record, available_bytes: u64) -> Result<Timing> {
-    match (record.plan.rules.method, obstacle(record, available_bytes)) {
+    let (method, reason) = match (record.plan.rules.method, obstacle(record, available_bytes)) {
         (Some(Method::Turns), Some(reason)) => {
-            Err(Error::Invalid(format!("`method = turns` cannot be used: {reason}")))
+            return Err(Error::Invalid(format!("`method = turns` cannot be used: {reason}")));
         }
-        (Some(method), _) => Ok(Timing { method, reason: None }),
-        (None, None) => Ok(Timing { method: Method::Turns, reason: None }),
-        (None, reason) => Ok(Timing { method: Method::Passes, reason }),
-    }
+        (Some(method), _) => (method, None),
+        (None, None) => (Method::Turns, None),
+        (None, reason) => (Method::Passes, reason),
+    };
+    Ok(Timing { method, reason, disk_gb_per_s: None })
 }
 
 fn obstacle(record: &Record, available_bytes: u64) -> Option<String> {

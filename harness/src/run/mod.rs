@@ -3,16 +3,16 @@
 mod child;
 mod gate;
 mod locate;
-mod method;
+pub(crate) mod method;
 mod options;
 mod program;
 mod reference;
 mod scorer;
-mod setup;
+pub(crate) mod setup;
 mod simd;
-mod stage;
-mod tiers;
-mod timing;
+pub(crate) mod stage;
+pub(crate) mod tiers;
+pub(crate) mod timing;
 mod trial;
 mod turns;
 mod watch;
@@ -23,10 +23,10 @@ use particle_engine::{Error, Result};
 
 use crate::folder::slug;
 use crate::journal::Journal;
-use crate::machine::available_memory;
+use crate::machine::{Host, available_memory, bandwidth};
 use crate::parity::probe::Task;
 use crate::plan::{Method, Plan, Program, Role};
-use crate::record::{Clock, Event, Failure, Pass, Record, Results};
+use crate::record::{Clock, Event, Failure, Log, Pass, Record, Results};
 use crate::{At, report, schedule};
 use gate::Checker;
 pub use options::{Options, Progress};
@@ -36,13 +36,17 @@ use setup::Setup;
 use stage::{Attempt, Stage, Stop};
 use trial::Runner;
 
+/// Each lot is a process, and is kept in the journal.
+const QUESTIONS_AT_A_TIME: usize = 250;
+
 /// Measures whatever is still missing. The journal is up to date whether this returns results or an error.
 pub fn run(plan: &Plan, mut prepared: Prepared, options: &Options, progress: &dyn Fn(Progress)) -> Result<Results> {
     let (mut journal, earlier) = Journal::open(&options.out, options.resume)?;
     if !options.resume && options.out.join(report::FILES[0]).exists() {
         report::clear(&options.out);
     }
-    let records = continued(prepared.records(plan, options), earlier.records, &mut journal, options)?;
+    let records =
+        continued(prepared.records(plan, &Host::probe(options.build.clone())), earlier.records, &mut journal, options)?;
     let mut run = Run {
         stage: Stage::new(options, &plan.dir, progress)?,
         journal,
@@ -98,10 +102,11 @@ impl Run<'_> {
         tiers::set_up(setup, &self.stage.scratch, self.stage.progress)?;
         self.check_parity(index, setup)?;
         self.score_quality(index, setup)?;
+        self.ask_questions(index, setup)?;
         if setup.plan.rules.parity_only {
             return Ok(());
         }
-        self.choose_method(index)?;
+        self.choose_method(index, setup)?;
         self.time_rounds(index, setup)?;
         if setup.plan.rules.timeline { self.write_timelines(index, setup) } else { Ok(()) }
     }
@@ -117,7 +122,7 @@ impl Run<'_> {
             self.step(index, arm, "parity of");
             let outcome = checker.check(&mut self.stage, arm);
             if let Ok(parity) = &outcome {
-                let found = parity.describe(setup.plan.arms[arm].gate.as_ref());
+                let found = parity.describe(&setup.plan.arms[arm]);
                 self.stage.note(format!("parity of {}: {found}", self.results.records[index].title(arm)));
             }
             self.keep(index, arm, outcome.map(|parity| Event::Parity(Box::new(parity))))?;
@@ -128,8 +133,8 @@ impl Run<'_> {
     fn score_quality(&mut self, index: usize, setup: &Setup) -> Result<()> {
         for (chunk, tokens) in setup.quality_chunks.iter().enumerate() {
             let mut scorer = Scorer::new(setup, tokens);
-            for arm in schedule::live_arms(&self.results.records[index]) {
-                if setup.plan.arms[arm].gate.is_some() && self.results.records[index].logs[arm].chunks.len() == chunk {
+            for arm in Vec::from_iter(self.results.records[index].scored()) {
+                if self.results.records[index].logs[arm].chunks.len() == chunk {
                     self.step(index, arm, &format!("perplexity {}/{} of", chunk + 1, setup.quality_chunks.len()));
                     let outcome = scorer.score(&mut self.stage, arm);
                     self.keep(index, arm, outcome.map(Event::Chunk))?;
@@ -139,14 +144,34 @@ impl Run<'_> {
         Ok(())
     }
 
+    fn ask_questions(&mut self, index: usize, setup: &Setup) -> Result<()> {
+        for (part, questions) in setup.questions.chunks(QUESTIONS_AT_A_TIME).enumerate() {
+            let asked = part * QUESTIONS_AT_A_TIME;
+            for arm in Vec::from_iter(self.results.records[index].scored()) {
+                let record = &self.results.records[index];
+                if record.logs[arm].answers.len() == asked && asked < record.questions_for(arm) {
+                    self.step(index, arm, &format!("question {}/{} of", asked + 1, setup.questions.len()));
+                    let outcome = scorer::ask(&mut self.stage, setup, arm, questions);
+                    self.keep(index, arm, outcome.map(Event::Answers))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Once for a comparison: rounds of two methods could not be pooled.
-    fn choose_method(&mut self, index: usize) -> Result<()> {
+    fn choose_method(&mut self, index: usize, setup: &Setup) -> Result<()> {
         let record = &self.results.records[index];
         if record.logs[0].timing.is_some() || schedule::due(record).is_empty() {
             return Ok(());
         }
         self.stage.cap_memory(None)?;
-        let timing = method::choose(record, available_memory())?;
+        let mut timing = method::choose(record, available_memory())?;
+        let streams =
+            |log: &Log| log.parity.as_ref().and_then(|parity| parity.footprint).is_some_and(|own| own.is_streamed);
+        if record.logs.iter().any(streams) {
+            timing.disk_gb_per_s = bandwidth::disk_at_a_glance(&setup.models[0].files);
+        }
         self.keep(index, 0, Ok(Event::Timing(timing)))?;
         self.stage.note(report::timing_plan(&self.results.records[index]));
         Ok(())

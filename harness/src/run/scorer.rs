@@ -1,13 +1,15 @@
-//! Scores arms on the quality text. Only one chunk's logits exist at a time.
+//! Scores arms on the quality text and on the questions. Only one chunk's logits exist at a time.
 
 use std::path::PathBuf;
 
 use super::setup::Setup;
 use super::stage::{Attempt, Stage};
-use super::trial;
+use super::trial::{self, Runner};
+use crate::parity::Row;
 use crate::parity::distance::{Logits, log_sum_exp};
-use crate::parity::probe::LOGITS;
-use crate::parity::{Chunk, Row};
+use crate::parity::probe::{LOGITS, Task};
+use crate::quality::{Answer, Chunk, Question};
+use crate::read_json;
 
 /// Scores arms on one chunk. As in `llama-perplexity`, its first half is only context.
 pub struct Scorer<'a> {
@@ -56,4 +58,16 @@ impl<'a> Scorer<'a> {
         }
         Ok(Chunk { kl: baseline.map(|_| kl), ..chunk })
     }
+}
+
+pub fn ask(stage: &mut Stage, setup: &Setup, arm: usize, questions: &[Question]) -> Attempt<Vec<Answer>> {
+    let runner = Runner::of(setup, arm);
+    let job = runner.job(&[], 0, Task::Questions(questions.into()), stage.scratch.join("likelihoods.json"));
+    stage.cap_memory(runner.arm.machine_memory)?;
+    stage.probe(setup, &job, setup.plan.rules.timeout_s)?;
+    // JSON has null for what is not finite.
+    let likelihoods: Vec<Vec<Option<f64>>> = read_json(&job.out)?;
+    let answer = |(question, all): (&Question, Vec<_>)| Some(question.answer(all.into_iter().collect::<Option<_>>()?));
+    let answers: Option<Vec<Answer>> = questions.iter().zip(likelihoods).map(answer).collect();
+    answers.ok_or_else(|| "it gave NaN or infinite logits on a question".to_owned().into())
 }

@@ -10,14 +10,17 @@ use particle_engine::{Error, Model, Result, Tokenizer, pack, source, workload};
 use particle_kernels::{Device, registry};
 
 use super::locate::locate;
-use super::options::{Options, Progress};
+use super::options::Progress;
 use super::simd;
 use super::watch::{MODEL, PROGRAM, Watched};
+use crate::json::rounded;
 use crate::machine::{Host, balloon};
 use crate::os::PermissionsExt;
 use crate::plan::{Arm, Comparison, Plan, Program, Source};
+use crate::quality::{Question, read_questions};
 use crate::record::{Inputs, Record};
 use crate::redact::portable;
+use crate::work::{Work, work};
 use crate::{At, digest};
 
 /// Larger files on a command line are data, and would take long to hash.
@@ -28,7 +31,7 @@ const GPU_DEPTH: usize = 1100;
 
 /// A plan's comparisons, ready to run.
 pub struct Prepared {
-    pub(super) setups: Vec<Setup>,
+    pub(crate) setups: Vec<Setup>,
     pub(super) started: Instant,
 }
 
@@ -41,12 +44,14 @@ pub struct Setup {
     /// Fewer than the plan's if the context has no room for them.
     pub greedy_tokens: usize,
     pub quality_chunks: Vec<Vec<u32>>,
+    pub questions: Vec<Question>,
     /// The shortest of the arms' contexts.
     pub context: usize,
     /// The length of the prompt that parity is to reach.
     pub depth: usize,
     /// The SHA-256 of this build.
     pub build: String,
+    work: Vec<Work>,
     tokens_origin: String,
     warnings: Vec<String>,
     watched: Vec<Rc<Watched>>,
@@ -56,6 +61,15 @@ impl Setup {
     /// Fails if a program or a model is no longer what it was at the start.
     pub fn check_unchanged(&self) -> Result<()> {
         self.watched.iter().try_for_each(|watched| watched.check())
+    }
+
+    fn digest_of_tokens(&self) -> String {
+        let mut all = [self.tokens.clone(), self.quality_chunks.concat()].concat();
+        for question in &self.questions {
+            all.extend(question.context.iter().chain(question.choices.iter().flat_map(|choice| &choice.tokens)));
+            all.push(question.right as u32);
+        }
+        digest(bytemuck::cast_slice(&all))
     }
 
     pub fn timed_tokens(&self) -> &[u32] {
@@ -76,6 +90,7 @@ pub struct Subject {
     pub identity: String,
     pub vocab: usize,
     pub layers: usize,
+    pub experts: usize,
     pub inputs: Inputs,
 }
 
@@ -88,13 +103,13 @@ impl Prepared {
     }
 
     /// An empty record for each comparison, on this machine.
-    pub(super) fn records(&self, plan: &Plan, options: &Options) -> Vec<Record> {
-        let host = Host::probe(options.build.clone());
+    pub(crate) fn records(&self, plan: &Plan, host: &Host) -> Vec<Record> {
         let record = |setup: &Setup| Record {
             plan_sha256: plan.sha256.clone(),
-            tokens_sha256: digest(bytemuck::cast_slice(
-                &[setup.tokens.clone(), setup.quality_chunks.concat()].concat(),
-            )),
+            tokens_sha256: setup.digest_of_tokens(),
+            chunks: setup.quality_chunks.len(),
+            questions: setup.questions.len(),
+            work: rounded(&setup.work),
             tokens_origin: setup.tokens_origin.clone(),
             host: host.clone(),
             warnings: setup.warnings.clone(),
@@ -131,6 +146,7 @@ impl Opened {
             identity: self.identity.clone(),
             vocab: model.config.shape.vocabulary,
             layers: model.config.shape.layers,
+            experts: model.config.shape.mixture.experts,
             inputs: Inputs {
                 model_fingerprint: self.fingerprint.clone(),
                 model_digest: self.contents.digest.clone(),
@@ -190,7 +206,12 @@ impl Finder<'_> {
             models.push(subject);
         }
         let (tokens, tokens_origin) = self.workload(plan, needed, &mut warnings)?;
+        let baseline = &plan.arms[0];
+        let model = self.open(&baseline.model)?.model.clone();
+        let settings = baseline.resolve().ok().filter(|_| baseline.program.is_particle());
         Ok(Setup {
+            work: settings.map(|settings| work(&model, &settings, &plan.workload)).unwrap_or_default(),
+            questions: self.questions(plan, &model, shortest_context)?,
             tokens,
             tokens_origin,
             quality_chunks: self.quality_chunks(plan)?,
@@ -271,6 +292,12 @@ impl Finder<'_> {
             Source::Text(_) => "the experiment's text".into(),
         };
         Ok((loaded.ids, origin))
+    }
+
+    fn questions(&self, plan: &Comparison, model: &Model, context: usize) -> Result<Vec<Question>> {
+        let Some(file) = &plan.quality.choices_file else { return Ok(Vec::new()) };
+        let tokenizer = Tokenizer::for_model(&model.gguf, None)?;
+        read_questions(&self.dir.join(file), &tokenizer, plan.quality.questions.unwrap_or(usize::MAX), context)
     }
 
     /// The text in whole chunks, cut as `llama-perplexity` cuts it.

@@ -5,7 +5,7 @@
 use super::books;
 use super::layout::{Layout, bits, centred, layout, leading_factor};
 use super::panel::{Group, Panel};
-use crate::simd::{Simd, each, unrolled};
+use crate::simd::{Simd, each};
 
 // For each level its code, then for each level that of its negative. The magnitudes are 8, 25 and 43.
 const IQ2_CODES: [u8; 16] = [51, 68, 86, 0, 0, 0, 0, 0, 35, 18, 0, 0, 0, 0, 0, 0];
@@ -20,26 +20,52 @@ fn field<S: Simd>(s: S, word: S::Words, from: usize, width: usize) -> S::Words {
     s.and(s.shr(word, from as u32), s.word((1 << width) - 1))
 }
 
-/// `levels` holds a byte for each of 32 weights, and `signs` a bit.
-#[inline(always)]
-fn signed<S: Simd>(s: S, codes: &[u8; 16], levels: [S::Words; 8], signs: S::Words) -> [S::Words; 8] {
-    // The product puts bit j of a nibble at bit 3 of byte j.
-    each!(i => {
-        let spread = s.wrapping_mul(field(s, signs, 4 * i, 4), s.word(0x0102_0408));
-        s.lookup(codes, s.or(levels[i], bits(s, spread, 3, 1, 3)))
-    })
+/// The signs of eight weights, where [`books`] has their levels: each at the top of its nibble.
+#[derive(Clone, Copy)]
+struct Signs<S: Simd>(S::Words);
+
+impl<S: Simd> Signs<S> {
+    /// The seven from bit `from` on. The product is four copies of them, each seven bits above the last.
+    #[inline(always)]
+    fn seven(s: S, word: S::Words, from: usize) -> S::Words {
+        s.and(s.wrapping_mul(field(s, word, from, 7), s.word(0x0102_0408)), s.word(0x0888_8888))
+    }
+
+    #[inline(always)]
+    fn with_last(s: S, seven: S::Words, on_top: S::Words) -> Self {
+        Signs(s.or(seven, s.and(on_top, s.word(1 << 31))))
+    }
+
+    #[inline(always)]
+    fn of_byte(s: S, word: S::Words, index: usize) -> Self {
+        Self::with_last(s, Self::seven(s, word, 8 * index), s.shl(word, 24 - 8 * index as u32))
+    }
+
+    /// Seven, and the eighth that makes the negatives even. The product adds the seven up in its top bit.
+    #[inline(always)]
+    fn even(s: S, word: S::Words, from: usize) -> Self {
+        let seven = Self::seven(s, word, from);
+        Self::with_last(s, seven, s.wrapping_mul(seven, s.word(0x1111_1111)))
+    }
 }
 
-/// Four runs of seven signs, each completed by the one that makes its negatives even.
+/// The codes of 32 weights, from the levels and the signs of each eight.
 #[inline(always)]
-fn with_eighths<S: Simd>(s: S, [a, b, c, d]: [S::Words; 4]) -> S::Words {
-    let signs = s.or(s.or(a, s.shl(b, 8)), s.or(s.shl(c, 16), s.shl(d, 24)));
-    let mut parity = signs;
-    unrolled!(distance in [4, 2, 1] {
-        parity = s.xor(parity, s.shl(parity, distance as u32));
-    });
-    s.or(signs, bits(s, parity, 7, 1, 7))
+fn signed<S: Simd>(s: S, codes: &[u8; 16], levels: [S::Words; 4], signs: [Signs<S>; 4]) -> [S::Words; 8] {
+    each!(i => s.lookup(codes, bits(s, s.or(levels[i / 2], signs[i / 2].0), i % 2 * 4, 4, 0)))
 }
+
+/// Two entries of IQ3_XXS in one, by both of their indices. A lookup costs more than the rest of the work on it, even
+/// though this table stays only in the second-level cache.
+static IQ3_XXS_PAIRS: [u32; 1 << 16] = {
+    let mut pairs = [0; 1 << 16];
+    let mut index = 0;
+    while index < pairs.len() {
+        pairs[index] = books::IQ3_XXS[index & 255] | books::IQ3_XXS[index >> 8] << 4;
+        index += 1;
+    }
+    pairs
+};
 
 /// `factor * (base + step * n)`, where `n` is the nibble of `word` from bit `from` on.
 #[inline(always)]
@@ -50,10 +76,8 @@ fn scale<S: Simd>(s: S, factor: S::Floats, word: S::Words, from: usize, [base, s
 const IQ2_SCALES: [f32; 2] = [0.125, 0.25];
 
 #[inline(always)]
-fn iq2_group<S: Simd>(s: S, book: &[u32], indices: [S::Words; 4], signs: S::Words, scales: [S::Floats; 2]) -> Group<S> {
-    let entries: [_; 4] = each!(i => s.gather(book, indices[i]));
-    let levels = each!(i => bits(s, entries[i / 2], i % 2 * 4, 4, 0));
-    centred(s, signed(s, &IQ2_CODES, levels, signs), scales, IQ2_ZERO)
+fn iq2_group<S: Simd>(s: S, book: &[u32], indices: [S::Words; 4], signs: [Signs<S>; 4], scales: [S::Floats; 2]) -> Group<S> {
+    centred(s, signed(s, &IQ2_CODES, each!(i => s.gather(book, indices[i])), signs), scales, IQ2_ZERO)
 }
 
 layout! {
@@ -63,7 +87,7 @@ layout! {
         let [factor, _] = leading_factor(block);
         let words = [block.words8(2), block.words8(34)];
         for (index, &[indices, rest]) in words.as_flattened().as_chunks().0.iter().enumerate() {
-            let signs = with_eighths(s, each!(i => field(s, rest, 7 * i, 7)));
+            let signs = each!(i => Signs::even(s, rest, 7 * i));
             let scales = [scale(s, factor, rest, 28, IQ2_SCALES); 2];
             emit(index, iq2_group(s, Self::BOOK, each!(i => field(s, indices, 8 * i, 8)), signs, scales));
         }
@@ -82,7 +106,7 @@ layout! {
         let tail = block.words4(58);
         for (index, shorts) in words.as_flattened().as_chunks::<2>().0.iter().enumerate() {
             let indices = each!(i => field(s, shorts[i / 2], i % 2 * 16, 9));
-            let signs = with_eighths(s, each!(i => field(s, shorts[i / 2], i % 2 * 16 + 9, 7)));
+            let signs = each!(i => Signs::even(s, shorts[i / 2], i % 2 * 16 + 9));
             let scales = each!(half => scale(s, factor, tail[2 + index / 4], index % 4 * 8 + 4 * half, IQ2_SCALES));
             emit(index, iq2_group(s, Self::BOOK, indices, signs, scales));
         }
@@ -104,7 +128,7 @@ layout! {
             let at = index % 4 * 8;
             let indices = each!(i => s.or(field(s, low[index], 8 * i, 8), s.shl(field(s, tail[index / 4], at + 2 * i, 2), 8)));
             let scales = each!(half => scale(s, factor, tail[2 + index / 4], at + 4 * half, IQ2_SCALES));
-            emit(index, iq2_group(s, Self::BOOK, indices, signs[index], scales));
+            emit(index, iq2_group(s, Self::BOOK, indices, each!(i => Signs::of_byte(s, signs[index], i)), scales));
         }
     }
 }
@@ -117,8 +141,8 @@ layout! {
         let words = [block.words8(2), block.words8(34)];
         let rest = block.words8(66);
         for (index, indices) in words.as_flattened().as_chunks::<2>().0.iter().enumerate() {
-            let levels = each!(i => s.gather(Self::BOOK, field(s, indices[i / 4], i % 4 * 8, 8)));
-            let signs = with_eighths(s, each!(i => field(s, rest[index], 7 * i, 7)));
+            let levels = each!(i => s.gather(&IQ3_XXS_PAIRS, field(s, indices[i / 2], i % 2 * 16, 16)));
+            let signs = each!(i => Signs::even(s, rest[index], 7 * i));
             let scales = [scale(s, factor, rest[index], 28, [0.5, 1.0]); 2];
             emit(index, centred(s, signed(s, &IQ3_XXS_CODES, levels, signs), scales, 31.0));
         }
@@ -136,12 +160,15 @@ layout! {
         let packed_scales = block.words4(94)[3];
         for (index, low) in words.as_flattened().as_chunks::<2>().0.iter().enumerate() {
             let ninths = s.shr(ninths[index / 4], index as u32 % 4 * 8);
-            let levels = each!(i => {
+            // An entry has four weights, whose signs one product moves to bit 3 of their bytes.
+            let codes = each!(i => {
                 let ninth = s.and(s.shl(ninths, 8 - i as u32), s.word(256));
-                s.gather(Self::BOOK, s.or(field(s, low[i / 4], i % 4 * 8, 8), ninth))
+                let levels = s.gather(Self::BOOK, s.or(field(s, low[i / 4], i % 4 * 8, 8), ninth));
+                let spread = s.wrapping_mul(field(s, signs[index], 4 * i, 4), s.word(0x0102_0408));
+                s.lookup(&IQ3_S_CODES, s.or(levels, bits(s, spread, 3, 1, 3)))
             });
             let scales = [scale(s, factor, packed_scales, 4 * index, [2.0, 4.0]); 2];
-            emit(index, centred(s, signed(s, &IQ3_S_CODES, levels, signs[index]), scales, 7.5));
+            emit(index, centred(s, codes, scales, 7.5));
         }
     }
 }

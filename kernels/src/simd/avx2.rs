@@ -73,17 +73,22 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot(self, bits: u32, codes: &[__m256i], inputs: &[u32], _sum: f32) -> __m256 {
+    fn dot(self, bits: u32, codes: &[__m256i], inputs: &[u32], sum: f32) -> __m256 {
         if bits < 8 {
             return self.convert(self.narrow_dot(bits, codes, inputs));
         }
-        // A pair of 8-bit products would saturate, so each nibble gets a product of its own.
-        let nibbles = self.word(0x0f0f_0f0f);
-        let low: [_; 8] = each!(index => self.and(codes[index], nibbles));
-        let high: [_; 8] = each!(index => self.and(self.shr(codes[index], 4), nibbles));
-        let low = self.narrow_dot(4, &low, inputs);
-        let high = self.narrow_dot(4, &high, inputs);
-        self.mul_add(self.convert(high), self.float(16.0), self.convert(low))
+        // A pair of 8-bit products would saturate. Centred codes are at most 128 in size, and the inputs take their signs.
+        // SAFETY: `self` proves AVX2.
+        let centred = unsafe {
+            let mut total = _mm256_setzero_si256();
+            for index in 0..codes.len() {
+                let code = self.xor(codes[index], self.word(0x8080_8080));
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(self.word(inputs[index]), code));
+                total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+            }
+            total
+        };
+        self.mul_add(self.float(sum), self.float(128.0), self.convert(centred))
     }
 
     instructions! {

@@ -72,13 +72,12 @@ impl Stepper {
         let outcome =
             runner.step(&mut segments, |output| jobs[output.segment].take(&output, served, candidates, metrics));
 
-        let counts = runner.take_metrics();
+        let counts = runner.counts();
         let mut metrics = metrics.lock();
         metrics.steps += 1;
-        metrics.expert_hits += counts.hits;
-        metrics.expert_misses += counts.misses;
-        metrics.expert_bytes += counts.expert_bytes();
-        metrics.peak_bytes = metrics.peak_bytes.max(counts.peak_bytes);
+        metrics.expert_hits = counts.hits;
+        metrics.expert_misses = counts.misses;
+        metrics.expert_bytes = counts.expert_bytes();
         match outcome {
             Err(Error::Cancelled) => Ok(()),
             outcome => outcome.inspect_err(|_| metrics.failed_steps += 1),

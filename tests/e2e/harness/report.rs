@@ -29,7 +29,7 @@ fn shards_merge_into_the_whole_sweep() {
     lab.run("report all").expect(0);
     assert_eq!(lab.result("all"), merged);
     lab.run("report one one --out twice").expect(0);
-    assert_eq!(lab.result("twice")["comparisons"][2]["label"], "run 2 prompt-tokens=2");
+    assert!(lab.result("twice")["comparisons"][2]["label"].as_str().unwrap().ends_with(", run 2 prompt-tokens=2"));
     lab.run("report one two --out all").refused("--overwrite");
     lab.run("report nowhere").refused("nowhere");
 }

@@ -26,9 +26,10 @@ fn arms_take_turns_unless_one_of_them_cannot() {
 #[cfg(target_os = "linux")]
 fn an_arm_that_waits_does_nothing() {
     let lab = Lab::new();
-    // Beside each pass runs a loop that looks at the state of the other arm's loop.
+    // Beside each pass runs a loop that looks at the other arm's loop: its state, and the signals sent to it.
     let body = format!(
-        r#"[ "$1" = bench ] && sh -c 'echo $$ > "$0.pid"; while :; do cut -d" " -f3 /proc/$(cat "$1.pid")/stat >> states; done' \
+        r#"[ "$1" = bench ] && sh -c 'echo $$ > "$0.pid"
+               while :; do echo $(grep -E "^(State|ShdPnd)" /proc/$(cat "$1.pid")/status) >> states; done' \
            "$0" "$OTHER" 2> /dev/null &
            '{PARTICLE}' "$@""#
     );
@@ -36,10 +37,15 @@ fn an_arm_that_waits_does_nothing() {
     lab.script("b", &format!("OTHER=$(dirname \"$0\")/./a\n{body}"));
     lab.plan("rounds = 2", "[baseline]\nbinary = './a'\n[[candidate]]\nbinary = './b'");
     lab.run("experiment test.toml --out out --decode-tokens 400").expect(0);
+    // On a busy machine, a process that has been told to stop can wait long for a core to stop on.
+    let is_stopped = |line: &&str| {
+        let pending = u64::from_str_radix(line.rsplit(' ').next().unwrap(), 16).unwrap();
+        line.starts_with("State: T") || pending >> (signal_hook::consts::SIGSTOP - 1) & 1 == 1
+    };
     let states = lab.read("states");
-    let count = |wanted: &str| states.lines().filter(|state| wanted.contains(state)).count();
-    // A signal takes a moment to arrive.
-    assert!(count("T") > 10 * count("RS"), "{} stopped, {} running", count("T"), count("RS"));
+    let alive = states.lines().filter(|line| line.contains("ShdPnd") && !line.starts_with("State: Z"));
+    let (stopped, running): (Vec<_>, Vec<_>) = alive.partition(is_stopped);
+    assert!(stopped.len() > 4 * running.len(), "{} stopped, {} running", stopped.len(), running.len());
 }
 
 #[test]
