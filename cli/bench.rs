@@ -38,7 +38,7 @@ pub struct Args {
     settings: SettingsArgs,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args, started: Instant) -> Result<ExitCode> {
     let settings = args.settings.settings()?;
     let path = args.model.path()?;
     let start = Instant::now();
@@ -50,20 +50,26 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let start = Instant::now();
     let mut session = Session::new(model, &settings.with_room_for(args.workload.bench().room()))?;
     let load_s = open_s + start.elapsed().as_secs_f64();
+    let start_s = started.elapsed().as_secs_f64();
     if args.trace.is_some() {
         session.record_trace();
     }
     if let Some(socket) = &args.turns {
         session.take_turns(Turns::join(socket)?);
     }
-    let bench = Bench { greedy: args.greedy, load_s, ..args.workload.bench() };
+    let bench = Bench { greedy: args.greedy, load_s, start_s, ..args.workload.bench() };
     let pass = bench.run(&mut session, &tokens, |_| Ok(()))?;
 
     let json = serde_json::to_string(&pass)?;
     if args.json {
         writeln!(stdout(), "{json}")?;
     } else {
-        writeln!(stdout(), "load     {:.2} s", pass.load_s)?;
+        writeln!(
+            stdout(),
+            "load     {:.2} s; first token {:.2} s after the start",
+            pass.load_s,
+            pass.start_to_token_s
+        )?;
         writeln!(stdout(), "prefill  {:.2} tokens/s\n         {}", pass.prefill_tps, counters(&pass.prefill))?;
         if !pass.step_s.is_empty() {
             let remark = match bench.sequences {

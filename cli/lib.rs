@@ -28,6 +28,7 @@ mod verify;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use clap::Parser;
 
@@ -83,6 +84,7 @@ enum Command {
 
 /// Runs the command line. Experiments start the running program again for each pass, so they know its variants too.
 pub fn main() -> ExitCode {
+    let started = Instant::now();
     particle_engine::mapped::explain_bus_errors();
     output::show_warnings();
     let outcome = match Command::parse() {
@@ -96,7 +98,7 @@ pub fn main() -> ExitCode {
         Command::Balloon => helpers::balloon(),
         Command::Run(args) => run::run(*args),
         Command::Serve(args) => serve::run(*args),
-        Command::Bench(args) => bench::run(args),
+        Command::Bench(args) => bench::run(args, started),
         Command::Logits(args) => logits::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Inspect(args) => inspect::run(args),

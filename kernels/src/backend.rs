@@ -196,8 +196,13 @@ pub trait Backend: Dense + Experts + Send {
         Ok(())
     }
 
-    /// Gives back the working memory that a large batch took.
+    /// Gives back its working memory, and lets go of the slots. Nothing may be running, and [`Backend::regrow`] must follow.
     fn shrink(&mut self) {}
+
+    /// Gets ready for batches of up to `batch` tokens, with experts only in these parts of the slots.
+    fn regrow(&mut self, _batch: usize, _slots: &[(Arc<Memory>, Range<usize>)]) -> Result<()> {
+        Ok(())
+    }
 
     /// The threads that it computes on, if those are the processor's.
     fn pool(&mut self) -> Option<&mut Pool> {

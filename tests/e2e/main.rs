@@ -3,6 +3,7 @@
 mod basics;
 mod common;
 mod files;
+mod fuzz;
 mod harness;
 mod server;
 mod storage;

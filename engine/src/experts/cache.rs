@@ -99,7 +99,7 @@ impl ExpertCache {
     /// in rising order of value, so each is read once and the best are the ones left behind.
     pub fn schedule(&mut self, needed: &[bool]) -> Schedule {
         let (mut hits, absent) = self.split(needed);
-        let mut ring = self.victims(needed);
+        let mut ring = if absent.is_empty() { Vec::new() } else { self.victims(needed) };
         if ring.len() < absent.len() {
             ring = self.victims(&[]);
             let improves = |&(&slot, &expert): &(&usize, &usize)| self.value_in(slot) < self.values[expert];
@@ -117,17 +117,18 @@ impl ExpertCache {
     pub fn admit(&self, expected: &[u32], mut pays: impl FnMut(usize, usize) -> bool) -> Vec<Load> {
         let ranked = expected.iter().map(|&expert| expert as usize).enumerate();
         let absent = ranked.filter(|&(_, expert)| !self.contents.contains(&Content::Expert(expert)));
-        let chosen = absent.filter(|&(rank, expert)| pays(rank, expert));
-        chosen
-            .zip(self.victims(&self.marks(expected.iter().copied())))
-            .map(|((_, expert), slot)| Load { expert, slot })
-            .collect()
+        let chosen = Vec::from_iter(absent.filter(|&(rank, expert)| pays(rank, expert)));
+        let victims = if chosen.is_empty() { Vec::new() } else { self.victims(&self.marks(expected.iter().copied())) };
+        chosen.into_iter().zip(victims).map(|((_, expert), slot)| Load { expert, slot }).collect()
     }
 
     /// The exchange that would add the most value, and how much, if any would.
     pub fn best_exchange(&self) -> Option<(f64, Load)> {
-        let expert = self.split(&vec![true; self.values.len()]).1.pop()?;
-        let slot = *self.victims(&[]).first()?;
+        let held = self.marks(self.held());
+        let absent = (0..held.len()).filter(|&expert| !held[expert]);
+        let expert = absent.max_by(|&a, &b| self.values[a].total_cmp(&self.values[b]))?;
+        let kept = (0..self.contents.len()).filter(|&slot| self.contents[slot] != Content::Lent);
+        let slot = kept.min_by(|&a, &b| self.value_in(a).total_cmp(&self.value_in(b)))?;
         let gain = self.values[expert] - self.value_in(slot).max(0.0);
         (gain > 0.0).then_some((gain, Load { expert, slot }))
     }

@@ -33,9 +33,22 @@ impl ExpertRunner {
         self.store.is_some() && lent != self.lent
     }
 
-    pub fn lend(&mut self, lent: usize, recorder: &mut Recorder) {
-        self.store.iter_mut().for_each(|store| store.lend(lent, recorder));
+    /// The back end then has room for `batch` tokens.
+    pub fn lend(
+        &mut self,
+        lent: usize,
+        batch: usize,
+        backend: &mut dyn Backend,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
+        let Some(store) = &mut self.store else { return Ok(()) };
+        // After a failure, the next batch tries again whatever its size.
+        self.lent = usize::MAX;
+        backend.shrink();
+        store.lend(lent, recorder);
+        backend.regrow(batch, &store.kept_spans())?;
         self.lent = lent;
+        Ok(())
     }
 
     pub fn begin(&mut self, rows: Vec<Row>) {

@@ -35,7 +35,7 @@ pub struct LayerSlots {
     pub slots: Vec<Slot>,
     layer: usize,
     pub memory: Arc<Memory>,
-    slot_bytes: usize,
+    pub slot_bytes: usize,
 }
 
 impl LayerSlots {

@@ -4,6 +4,7 @@
 //! given to a new expert only when no read into it is pending and no kernel still needs it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -287,6 +288,22 @@ impl Store {
         for (layer, slots) in self.model.routed_layers().zip(&mut self.layers) {
             slots.lend(self.planner.lend(layer, count), &*self.source, &mut recorder.metrics);
         }
+    }
+
+    /// The runs of slots that are not lent.
+    pub fn kept_spans(&mut self) -> Vec<(Arc<Memory>, Range<usize>)> {
+        let mut spans = Vec::new();
+        for (layer, slots) in self.model.routed_layers().zip(&self.layers) {
+            let mut start = 0;
+            for run in
+                self.planner.cache(layer).contents.chunk_by(|a, b| (*a == Content::Lent) == (*b == Content::Lent))
+            {
+                let end = start + run.len() * slots.slot_bytes;
+                spans.extend((run[0] != Content::Lent).then(|| (slots.memory.clone(), start..end)));
+                start = end;
+            }
+        }
+        spans
     }
 
     pub fn clear(&mut self, recorder: &mut Recorder) {

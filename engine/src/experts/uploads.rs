@@ -13,14 +13,15 @@ use crate::{Model, Result};
 
 /// What metrics count the bytes of pinned experts under.
 const PINNED: &str = "host-memory";
+/// Memory is pinned in blocks, since a system such as WSL may give only a part of what is asked.
+const BLOCK_BYTES: usize = 256 << 20;
 
 pub struct Uploads {
     source: Arc<dyn Source>,
     bus: Arc<dyn Bus>,
-    /// Where in `pinned` an expert's span of a slot starts.
-    places: HashMap<(ExpertId, Range<usize>), usize>,
-    pinned: Arc<Memory>,
-    /// Idle pinned buffers of the largest slot's size. There are never more than read workers.
+    /// Where in the host's memory an expert's span of a slot starts.
+    places: HashMap<(ExpertId, Range<usize>), (Arc<Memory>, usize)>,
+    /// Idle buffers of the largest slot's size, pinned if that is possible. There are never more than read workers.
     staging: Mutex<Vec<Arc<Memory>>>,
     slot_bytes: usize,
 }
@@ -34,29 +35,44 @@ impl Uploads {
                 (ExpertId { layer, expert }, Placement::of(model, &routed.experts[expert]))
             })
         });
-        let mut places = HashMap::new();
-        let mut pieces = Vec::new();
+        let mut extents = Vec::new();
         let mut end = 0;
         for (id, placement) in reads.take_while(|_| room > 0) {
             for extent in source.reads(id, placement) {
                 if end + extent.span.len() <= room {
-                    places.insert((id, extent.span.clone()), end);
-                    pieces.push((id, end..end + extent.span.len(), extent.clone()));
+                    let start = end;
                     end += extent.span.len();
+                    extents.push((id, start, extent));
                 }
             }
         }
-        let pinned = Memory::zeroed(end.max(1))?;
-        parallel::in_parallel(&pieces, |(id, place, extent)| {
+        let mut places = HashMap::new();
+        let mut pieces = Vec::new();
+        let mut blocks = Vec::new();
+        for extents in extents.chunk_by(|a, b| a.1 / BLOCK_BYTES == b.1 / BLOCK_BYTES) {
+            let block = Memory::zeroed(extents.iter().map(|(.., extent)| extent.span.len()).sum())?;
+            for (id, start, extent) in extents {
+                let start = start - extents[0].1;
+                places.insert((*id, extent.span.clone()), (block.clone(), start));
+                pieces.push((*id, block.clone(), start, extent));
+            }
+            blocks.push(block);
+        }
+        parallel::in_parallel(&pieces, |(id, block, start, extent)| {
             // SAFETY: each piece has a place of its own, and nothing else has the memory yet.
-            source.read(*id, extent, unsafe { pinned.bytes_mut(place.clone()) })
+            source.read(*id, extent, unsafe { block.bytes_mut(*start..start + extent.span.len()) })
         })?;
-        if let Err(cause) = bus.pin(&pinned) {
-            log::warn!("experts in the host's memory could not be pinned, so they reach the GPU more slowly: {cause}");
+        if let Some((pinned, Err(cause))) =
+            blocks.iter().map(|block| bus.pin(block)).enumerate().find(|(_, outcome)| outcome.is_err())
+        {
+            let share = 100 * pinned / blocks.len();
+            log::warn!(
+                "only {share}% of the experts in the host's memory could be pinned; the others reach the GPU more slowly: {cause}"
+            );
         }
         let slot_bytes =
             layers.iter().map(|(_, routed)| Placement::slot_bytes(model, &routed.experts)).max().unwrap_or(0);
-        Ok(Uploads { source, bus, places, pinned, staging: Mutex::default(), slot_bytes })
+        Ok(Uploads { source, bus, places, staging: Mutex::default(), slot_bytes })
     }
 
     fn read_staged(&self, id: ExpertId, extent: &Extent, slot: *const u8) -> Result<&'static str> {
@@ -64,7 +80,7 @@ impl Uploads {
         let buffer = idle().pop();
         let buffer = match buffer {
             Some(buffer) => buffer,
-            None => Memory::zeroed(self.slot_bytes).and_then(|buffer| self.bus.pin(&buffer).map(|()| buffer))?,
+            None => Memory::zeroed(self.slot_bytes).inspect(|buffer| _ = self.bus.pin(buffer))?,
         };
         // SAFETY: this thread has the buffer to itself until it puts it back.
         let bytes = unsafe { buffer.bytes_mut(0..extent.span.len()) };
@@ -83,8 +99,8 @@ impl Source for Uploads {
             return Ok(self.bus.send(out, out.as_ptr()).map(|()| name)?);
         }
         match self.places.get(&(id, extent.span.clone())) {
-            Some(&start) => {
-                Ok(self.bus.send(self.pinned.bytes(start..start + out.len()), out.as_ptr()).map(|()| PINNED)?)
+            Some((block, start)) => {
+                Ok(self.bus.send(block.bytes(*start..start + out.len()), out.as_ptr()).map(|()| PINNED)?)
             }
             None => self.read_staged(id, extent, out.as_ptr()),
         }

@@ -22,6 +22,8 @@ pub const MAX_SEQUENCES: usize = 1024;
 #[derive(Clone, Debug, Serialize)]
 pub struct Pass {
     pub load_s: f64,
+    /// From the start of the process to the prompt's logits.
+    pub start_to_token_s: f64,
     /// Both speeds are totals over the sequences.
     pub prefill_tps: f64,
     /// 0 if there were no decode steps.
@@ -79,13 +81,14 @@ pub struct Bench {
     pub sequences: usize,
     /// Whether a step needs only its largest logit, as in a greedy reply, and so may prune the head.
     pub greedy: bool,
-    /// Passed through to the result.
+    /// Passed through to the result: the time to load, and all the time since the process started.
     pub load_s: f64,
+    pub start_s: f64,
 }
 
 impl Bench {
     pub fn new(prompt: usize, steps: usize) -> Bench {
-        Bench { prompt, steps, sequences: 1, greedy: false, load_s: 0.0 }
+        Bench { prompt, steps, sequences: 1, greedy: false, load_s: 0.0, start_s: 0.0 }
     }
 
     /// The tokens that it reads, if it need not wrap round.
@@ -136,6 +139,7 @@ impl Bench {
             |tokens: usize, seconds: f64| if tokens == 0 { 0.0 } else { (self.sequences * tokens) as f64 / seconds };
         Ok(Pass {
             load_s: self.load_s,
+            start_to_token_s: self.start_s + prefill_s,
             prefill_tps: speed(self.prompt, prefill_s),
             decode_tps: speed(self.steps, step_s.iter().sum()),
             prefill_s,

@@ -57,9 +57,13 @@ impl<R: Read> Hashed<R> {
 impl Runner {
     /// Differs between runners that cannot load each other's sequences.
     pub fn saved_identity(&self) -> Result<u64> {
+        if let Some(&identity) = self.saved_identity.get() {
+            return Ok(identity);
+        }
         let mut settings = self.settings.pairs();
         settings.retain(|(name, _)| ARITHMETIC.contains(&name.as_str()));
-        Ok(xxh3_64(format!("{} {} {settings:?}", env!("CARGO_PKG_VERSION"), self.model.identity()?).as_bytes()))
+        let text = format!("{} {} {settings:?}", env!("CARGO_PKG_VERSION"), self.model.identity()?);
+        Ok(*self.saved_identity.get_or_init(|| xxh3_64(text.as_bytes())))
     }
 
     /// Writes a sequence, with its last prompt's checkpoint.

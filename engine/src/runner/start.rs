@@ -64,6 +64,7 @@ impl Runner {
             monitor: Monitor::new(),
             embeddings: Vec::new(),
             capped: Vec::new(),
+            saved_identity: Default::default(),
             _lease: lease,
         };
         // The rehearsal has no store, so that nothing is read and the expert cache learns nothing.

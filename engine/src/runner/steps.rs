@@ -1,7 +1,7 @@
 //! Weights, a device and the expert store, and the steps that take any number of sequences through them.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use particle_kernels::{Backend, Batch, Capacity, Device, PAGE, math};
 
@@ -28,6 +28,8 @@ pub struct Runner {
     pub(super) embeddings: Vec<f32>,
     /// The last logits, if the model caps them.
     pub(super) capped: Vec<f32>,
+    /// Once it has been asked for: it reads a sample of every tensor.
+    pub(super) saved_identity: OnceLock<u64>,
     pub(super) _lease: Lease,
 }
 
@@ -100,9 +102,9 @@ impl Runner {
         let lent = self.plan.slots_lent_to(tokens, pages);
         if self.experts.would_lend(lent) {
             self.backend.finish()?;
-            self.backend.shrink();
             self.embeddings = Vec::new();
-            self.experts.lend(lent, &mut self.monitor.recorder);
+            let batch = self.plan.batch_with(lent);
+            self.experts.lend(lent, batch, &mut *self.backend, &mut self.monitor.recorder)?;
         }
         Ok(())
     }

@@ -193,3 +193,13 @@ fn a_cancelled_pass_leaves_the_session_as_good_as_new() {
         assert!(gpu.pass(&mut session) == expected, "{}, {slots} slots", gpu.device);
     }
 }
+
+#[test]
+fn a_streamed_prompt_on_metal_borrows_slots_and_keeps_its_bits() {
+    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Metal) {
+        let mut streamed = gpu.session("max-context=68 expert-cache-slots=8");
+        assert!(streamed.plan().slots_lent_to(66, 1) > 0, "{:?}", streamed.plan());
+        let pass = |session: &mut Session| pass_of(session, Bench::new(66, 2)).unwrap();
+        assert!(pass(&mut streamed) == pass(&mut gpu.session("max-context=68")));
+    }
+}

@@ -23,9 +23,9 @@ struct Branch<'a> {
 pub fn likelihoods(model: Arc<Model>, settings: &Settings, questions: &[Question]) -> Result<Vec<Vec<f64>>> {
     let largest = questions.iter().map(positions).max().unwrap_or(0);
     let mut runner = Runner::new(model, &settings.clone().with_room_for(largest))?;
+    let room = if settings.steers() { 0 } else { POSITIONS.min(runner.spare_positions()) };
     // A sequence's windows and recurrent state take memory too.
     let plan = runner.plan();
-    let room = if settings.steers() { 0 } else { POSITIONS.min(plan.most_pages * PAGE) };
     let cost = |question: &Question| positions(question) + (1 + question.choices.len()) * plan.reserved_pages * PAGE;
     let together = room / questions.iter().map(cost).max().unwrap_or(1);
 

@@ -8,7 +8,7 @@ use super::numbers::{cell, percent, size, with_interval};
 use super::summary::{Figures, Summary};
 use super::{curves, experts, findings, number, plots, quality, roofline, sweeps, trend};
 use crate::parity::Distance;
-use crate::plan::{Method, Phase, Role, describe};
+use crate::plan::{Method, Phase, Role, Start, describe};
 use crate::record::Record;
 use crate::verdict::{Verdict, noise_band};
 
@@ -93,11 +93,21 @@ fn verdict(summary: &Summary) -> Section {
             decode,
             cell(figures.prefill_tps, number),
             prefill,
+            cell(figures.start_to_token_s.filter(|_| figures.arm.start == Start::Cold), number),
             remark.unwrap_or_default(),
         ]
     };
-    let head =
-        ["Arm", "Verdict", "Parity", "Decode tok/s", "Decode speed-up", "Prefill tok/s", "Prefill speed-up", "Remark"];
+    let head = [
+        "Arm",
+        "Verdict",
+        "Parity",
+        "Decode tok/s",
+        "Decode speed-up",
+        "Prefill tok/s",
+        "Prefill speed-up",
+        "Cold start to token, s",
+        "Remark",
+    ];
     Section {
         title: "Verdict",
         lead: "Speeds are medians. Ratios are paired by round, and their 95% intervals hold for all candidates together.",
@@ -173,16 +183,16 @@ fn experts(summary: &Summary) -> Vec<Plot> {
 
 fn latency(summary: &Summary) -> Section {
     let row = |figures: &Figures| {
-        let [load, first] =
-            [figures.load_s, figures.first_token_s].map(|seconds| cell(seconds.map(|s| s * 1e3), number));
+        let [load, first, from_start] = [figures.load_s, figures.first_token_s, figures.start_to_token_s]
+            .map(|seconds| cell(seconds.map(|s| s * 1e3), number));
         let steps = figures.token_latency_ms.map(|ms| [ms.p50, ms.p90, ms.p99].map(number)).unwrap_or_default();
         let [p50, p90, p99] = steps;
-        [figures.title.clone(), load, first, p50, p90, p99, cell(figures.decode_gb_per_s, number)]
+        [figures.title.clone(), load, first, from_start, p50, p90, p99, cell(figures.decode_gb_per_s, number)]
     };
-    let head = ["Arm", "Load", "First token", "Step p50", "Step p90", "Step p99", "Decode GB/s"];
+    let head = ["Arm", "Load", "First token", "From the start", "Step p50", "Step p90", "Step p99", "Decode GB/s"];
     Section {
         title: "Latency",
-        lead: "Milliseconds: to load, from there to the first token, and for each later token.",
+        lead: "Milliseconds: to load, from there to the first token, from the start of the process to that token, and for each later token.",
         table: Table::new(head, summary.distinct().map(row)),
         plots: plots::latency(summary),
         ..Section::default()

@@ -47,6 +47,8 @@ pub struct Figures<'a> {
     pub load_s: Option<f64>,
     /// From a loaded model to the prompt's logits; for a server, from a request's arrival.
     pub first_token_s: Option<f64>,
+    /// From the start of the process. For a program that does not tell, its load and its prompt.
+    pub start_to_token_s: Option<f64>,
     pub token_latency_ms: Option<Percentiles>,
     /// The weights that a decode step reads, over its time.
     pub decode_gb_per_s: Option<f64>,
@@ -120,6 +122,14 @@ impl<'a> Figures<'a> {
             first_token_s: reported["median_first_token_s"]
                 .as_f64()
                 .or(prefill_tps.map(|tps| record.plan.workload.tokens(Phase::Prefill) as f64 / tps)),
+            start_to_token_s: typical(&|pass| {
+                let prompt_s =
+                    || Some(record.plan.workload.tokens(Phase::Prefill) as f64 / pass.bench.speed(Phase::Prefill)?);
+                let told = pass.bench.details.get("start_to_token_s").and_then(Value::as_f64);
+                told.or_else(|| {
+                    Some(pass.bench.load_s? + prompt_s()?).filter(|_| reported["median_first_token_s"].is_null())
+                })
+            }),
             token_latency_ms: Percentiles::of(passes.iter().flat_map(|pass| &pass.bench.step_s).map(|s| s * 1e3)),
             // Sequences share some of what they read.
             decode_gb_per_s: decode_tps

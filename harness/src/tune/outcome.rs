@@ -11,7 +11,7 @@ use crate::report::{Table, number, printable, ratio};
 use crate::verdict::{Speedup, Verdict};
 use crate::{SCHEMA_VERSION, to_json};
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Tuning {
     schema_version: u32,
     /// The settings that were given, as flags.
@@ -71,14 +71,8 @@ impl Tuning {
             judge,
             decode_tps: pass.decode_tps,
             prefill_tps: pass.prefill_tps,
-            winner: None,
-            finalists: Vec::new(),
-            tried: Vec::new(),
-            dropouts: Vec::new(),
-            untried: Vec::new(),
-            seconds_for_all: 0.0,
-            seconds: 0.0,
             advice,
+            ..Tuning::default()
         }
     }
 
@@ -137,5 +131,33 @@ impl Tuning {
             self.judge.name(),
             open.unwrap_or_default()
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn headline(finalists: &[(&str, f64, Verdict)]) -> String {
+        let contender = |&(flags, ratio, verdict): &(&str, f64, Verdict)| {
+            let (low, high) = (Some(ratio - 0.01), Some(ratio + 0.01));
+            let decode = Speedup { ratio, low, high, verdict, rounds: 6, disturbed_rounds: 0, rounds_needed: None };
+            Contender { flags: flags.into(), decode: Some(decode), prefill: None }
+        };
+        let mut tuning = Tuning { tried: finalists.iter().map(contender).collect(), ..Tuning::default() };
+        tuning.conclude(tuning.tried.clone(), 2.0);
+        tuning.headline()
+    }
+
+    #[test]
+    fn only_a_sure_gain_beyond_the_margin_wins() {
+        let told = headline(&[
+            ("--a=1", 1.1, Verdict::Faster),
+            ("--b=1", 1.2, Verdict::Faster),
+            ("--c=1", 2.0, Verdict::Inconclusive),
+        ]);
+        assert!(told.starts_with("Use --b=1\n") && told.contains("1.200× (1.190 to 1.210) in decode"), "{told}");
+        let told = headline(&[("--a=1", 1.015, Verdict::Faster), ("--c=1", 2.0, Verdict::Inconclusive)]);
+        assert!(told.starts_with("The defaults stand") && told.contains("might tell for --c=1"), "{told}");
     }
 }

@@ -76,7 +76,13 @@ fn scale<S: Simd>(s: S, factor: S::Floats, word: S::Words, from: usize, [base, s
 const IQ2_SCALES: [f32; 2] = [0.125, 0.25];
 
 #[inline(always)]
-fn iq2_group<S: Simd>(s: S, book: &[u32], indices: [S::Words; 4], signs: [Signs<S>; 4], scales: [S::Floats; 2]) -> Group<S> {
+fn iq2_group<S: Simd>(
+    s: S,
+    book: &[u32],
+    indices: [S::Words; 4],
+    signs: [Signs<S>; 4],
+    scales: [S::Floats; 2],
+) -> Group<S> {
     centred(s, signed(s, &IQ2_CODES, each!(i => s.gather(book, indices[i])), signs), scales, IQ2_ZERO)
 }
 

@@ -27,7 +27,8 @@ impl Format {
 
     /// The size of `weights` weights, a whole number of blocks.
     pub fn bytes(self, weights: usize) -> usize {
-        weights / self.block_len() * self.block_bytes()
+        // Lengths are powers of two, and a division here would show in a decode step.
+        (weights >> self.block_len().trailing_zeros()) * self.block_bytes()
     }
 
     /// Turns whole blocks into their weights.

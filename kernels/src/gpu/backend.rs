@@ -4,15 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::arguments::after;
+use super::buffers::Buffers;
 use super::pages::SLAB_PAGES;
 use super::products::{Product, Role, Then, Tiles};
 use super::state::{Fetched, Form, Gpu, Input, Ran, TensorUse};
+use super::step::Step;
 use crate::backend::run_in_groups;
 use crate::grouping::{Grouper, Job, Part, Split, check_jobs};
 use crate::routing::Routes;
 use crate::{
-    Attention, Backend, Batch, Buffer, Bus, Choice, Combination, Convolution, DeltaNet, Dense, DeviceTime, Experts,
-    Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
+    Attention, Backend, Batch, Buffer, Bus, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, DeviceTime,
+    Experts, Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
 };
 
 impl Dense for Gpu {
@@ -189,7 +191,9 @@ impl Backend for Gpu {
 
     fn keep_slots(&mut self, slots: &[Arc<Memory>]) -> Result<Option<Arc<dyn Bus>>> {
         self.is_streaming = true;
-        slots.iter().try_for_each(|memory| self.weights.add_slots(&mut *self.queue.driver, memory))?;
+        slots
+            .iter()
+            .try_for_each(|memory| self.weights.add_slots(&mut *self.queue.driver, memory, 0..memory.raw().len()))?;
         Ok(self.queue.driver.bus())
     }
 
@@ -228,6 +232,31 @@ impl Backend for Gpu {
 
     fn finish(&mut self) -> Result<()> {
         self.queue.wait()
+    }
+
+    /// A buffer is resident as a whole, so the slots' pages can go only once theirs have.
+    fn shrink(&mut self) {
+        self.weights.free_slots(&mut *self.queue.driver);
+        if std::mem::take(&mut self.capacity.batch) > 0 {
+            self.step
+                .allocation
+                .into_iter()
+                .chain([self.buffers.base])
+                .for_each(|address| self.queue.driver.free(address));
+        }
+    }
+
+    fn regrow(&mut self, batch: usize, slots: &[(Arc<Memory>, Range<usize>)]) -> Result<()> {
+        for (memory, span) in slots {
+            self.weights.add_slots(&mut *self.queue.driver, memory, span.clone())?;
+        }
+        let capacity = Capacity { batch, ..self.capacity };
+        self.buffers = Buffers::allocate(&mut *self.queue.driver, &self.shape, capacity)?;
+        self.step = Step::new(self.buffers.step, Step::usual_words(&self.shape, capacity));
+        self.capacity = capacity;
+        self.converted = None;
+        self.tables.clear();
+        Ok(())
     }
 
     fn take_device_time(&mut self) -> Option<DeviceTime> {

@@ -1,9 +1,9 @@
 //! The working memory of a back end, carved from one allocation. Sizes are counted in 4-byte words.
 
 use super::arguments::{Tile, after, words};
-use super::driver::Address;
+use super::driver::{Address, Driver};
 use super::step::Step;
-use crate::{AttentionShape, Buffer, Capacity, Pick, Shape};
+use crate::{AttentionShape, Buffer, Capacity, Pick, Result, Shape};
 
 /// Positions that one block of split attention takes.
 pub const RUN: usize = 128;
@@ -56,10 +56,16 @@ pub struct Buffers {
     pub list: Address,
     /// Where each layer's resident experts are: a tile for each one's gate and up, then one for each down.
     pub tables: Address,
+    pub base: Address,
     pub bytes: u64,
 }
 
 impl Buffers {
+    pub fn allocate(driver: &mut dyn Driver, shape: &Shape, capacity: Capacity) -> Result<Buffers> {
+        let base = driver.allocate(Buffers::new(shape, capacity, 0).bytes as usize)?;
+        Ok(Buffers::new(shape, capacity, base))
+    }
+
     pub fn new(shape: &Shape, capacity: Capacity, base: Address) -> Buffers {
         let Shape { mixture, hidden, .. } = *shape;
         let batch = capacity.batch;
@@ -93,6 +99,7 @@ impl Buffers {
             shared: Branches { hidden: take(batch * shape.shared_width), output: take(batch * hidden) },
             list: take(words::<Tile>(branches) + branches),
             tables: take(shape.layers * table_words(shape)),
+            base,
             bytes: end - base,
         }
     }

@@ -1,5 +1,6 @@
 //! What the scheduler needs from a GPU's programming interface.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Bus, Device, Matrix, Memory, Result};
@@ -28,6 +29,8 @@ pub struct Traits {
     /// What a block may declare if it copies its weights there in the background, or 0 if it cannot.
     pub ring_bytes: usize,
     pub tensor_cores: bool,
+    /// The threads of one submission, beyond which another is started. macOS ends one that runs for too long.
+    pub most_threads: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -40,7 +43,7 @@ pub struct Launch {
     pub arguments: Arguments,
 }
 
-/// One queue on one GPU. Its memory lives until it is dropped, which first waits for the queue.
+/// One queue on one GPU. Its memory lives until it is freed or dropped, which first waits for the queue.
 pub trait Driver: Send {
     fn traits(&self) -> Traits;
 
@@ -55,7 +58,10 @@ pub trait Driver: Send {
     fn place(&mut self, weights: &[Matrix]) -> Result<Vec<Address>>;
 
     /// The memory that kernels read expert slots from: the slots' own pages, or a copy that [`Driver::bus`] fills.
-    fn slots(&mut self, memory: &Arc<Memory>) -> Result<Address>;
+    fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address>;
+
+    /// Gives back what [`Driver::allocate`] or [`Driver::slots`] gave. Nothing may be running.
+    fn free(&mut self, address: Address);
 
     fn bus(&self) -> Option<Arc<dyn Bus>> {
         None

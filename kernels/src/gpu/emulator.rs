@@ -2,6 +2,7 @@
 //! x86-64 CPU, or it only compiles the CUDA side.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use libloading::Library;
 
 use crate::gpu::cuda::compiler;
+use crate::gpu::cuda::nvrtc::{Nvrtc, Target};
 use crate::gpu::driver::{Address, Arguments, Driver, Launch, Room, Traits};
 use crate::parallel::in_parallel;
 use crate::{Device, Error, Matrix, Memory, Result};
@@ -77,8 +79,14 @@ impl Emulator {
 
 impl Driver for Emulator {
     fn traits(&self) -> Traits {
-        let metal =
-            Traits { device: Device::Metal, units: 8, shared_bytes: 32 << 10, ring_bytes: 0, tensor_cores: false };
+        let metal = Traits {
+            device: Device::Metal,
+            units: 8,
+            shared_bytes: 32 << 10,
+            ring_bytes: 0,
+            tensor_cores: false,
+            most_threads: 1 << 14,
+        };
         self.architecture.map_or(metal, |architecture| compiler::traits(architecture, 8))
     }
 
@@ -102,15 +110,26 @@ impl Driver for Emulator {
         weights.iter().map(|matrix| Ok(self.share(&matrix.memory)? + matrix.offset as Address)).collect()
     }
 
-    fn slots(&mut self, memory: &Arc<Memory>) -> Result<Address> {
-        self.share(memory)
+    fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address> {
+        Ok(self.share(memory)? + span.start as Address)
+    }
+
+    /// An allocation is unmapped, so that a later use of it is a crash.
+    fn free(&mut self, address: Address) {
+        assert!(self.queued.is_empty(), "memory was freed under a kernel");
+        self.memories
+            .retain(|memory| memory.raw().as_ptr().addr() as Address != address || Arc::strong_count(memory) > 1);
     }
 
     fn load(&mut self, sources: &[String]) -> Result<()> {
         if let Some(architecture) = self.architecture {
             let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
             let new = Vec::from_iter(sources.iter().filter(|&source| compiled.insert((architecture, source.clone()))));
-            return in_parallel(&new, |source| compiler::compile(source, architecture)).map(drop);
+            static NVRTC: Mutex<Option<Nvrtc>> = Mutex::new(None);
+            let mut nvrtc = NVRTC.lock().unwrap_or_else(PoisonError::into_inner);
+            let found = nvrtc.take().map_or_else(|| Nvrtc::find(Target { driver: i32::MAX, architecture }), Ok)?;
+            let nvrtc = &*nvrtc.insert(found);
+            return in_parallel(&new, |source| compiler::cached(nvrtc, source, architecture, None)).map(drop);
         }
         let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
         let new: Vec<_> = sources.iter().filter(|&source| !libraries.contains_key(source)).cloned().collect();

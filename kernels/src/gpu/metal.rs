@@ -28,6 +28,8 @@ unsafe extern "C" {}
 const PAGE: usize = 16384;
 /// Metal does not tell the number of GPU cores. Too high a guess only makes blocks smaller.
 const UNITS: usize = 128;
+/// About those of one product of a long prompt.
+const MOST_THREADS: usize = 1 << 23;
 
 type Object<T> = Retained<ProtocolObject<T>>;
 
@@ -94,7 +96,9 @@ impl Metal {
         let first = span.start - span.start % PAGE;
         let bytes = (span.end - first).next_multiple_of(PAGE);
         let start = NonNull::new(memory.raw().as_mut_ptr().wrapping_add(first).cast());
-        self.wrapped.push(memory.clone());
+        if !self.wrapped.iter().any(|other| Arc::ptr_eq(other, memory)) {
+            self.wrapped.push(memory.clone());
+        }
         // SAFETY: a mapping is whole pages, and `wrapped` keeps it for as long as the buffer lives.
         let address = self.add(bytes, writable, |metal| unsafe {
             let options = MTLResourceOptions::StorageModeShared;
@@ -156,7 +160,14 @@ fn compile(device: &ProtocolObject<dyn MTLDevice>, source: &str) -> Result<Objec
 impl Driver for Metal {
     fn traits(&self) -> Traits {
         let shared_bytes = self.device.maxThreadgroupMemoryLength();
-        Traits { device: Device::Metal, units: UNITS, shared_bytes, ring_bytes: 0, tensor_cores: false }
+        Traits {
+            device: Device::Metal,
+            units: UNITS,
+            shared_bytes,
+            ring_bytes: 0,
+            tensor_cores: false,
+            most_threads: MOST_THREADS,
+        }
     }
 
     fn room(&self) -> Result<Room> {
@@ -197,8 +208,15 @@ impl Driver for Metal {
         Ok(addresses)
     }
 
-    fn slots(&mut self, memory: &Arc<Memory>) -> Result<Address> {
-        self.wrap(memory, 0..memory.raw().len(), false)
+    fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address> {
+        self.wrap(memory, span, false)
+    }
+
+    fn free(&mut self, address: Address) {
+        for buffers in &mut self.buffers {
+            buffers
+                .retain(|buffer| !(0..buffer.length() as Address).contains(&address.wrapping_sub(buffer.gpuAddress())));
+        }
     }
 
     fn load(&mut self, sources: &[String]) -> Result<()> {

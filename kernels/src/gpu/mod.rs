@@ -34,6 +34,7 @@ pub(crate) use variants::{ATTENTIONS, PROJECTIONS, ROUTINGS, offered};
 /// For tests, which put a back end together over a driver of their choice.
 #[cfg(feature = "emulator")]
 pub mod parts {
+    pub use super::cuda::nvrtc::Target;
     pub use super::driver::Driver;
     pub use super::kernel::{Kernel, Program, preamble};
     pub use super::state::Gpu;

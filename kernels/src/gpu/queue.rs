@@ -33,6 +33,8 @@ pub struct Queue {
     kernels: HashMap<Kernel, usize>,
     uncompiled: Vec<String>,
     launches: Vec<Launch>,
+    listed_threads: usize,
+    most_threads: usize,
     /// Since the last wait: the launches submitted, and the bytes of `outbox` in use.
     submitted: usize,
     sent: usize,
@@ -49,6 +51,7 @@ impl Queue {
         Ok(Queue {
             outbox: pages(OUTBOX_BYTES)?,
             inbox: pages(inbox_bytes)?,
+            most_threads: driver.traits().most_threads,
             driver,
             recurs: false,
             rehearsing: false,
@@ -57,6 +60,7 @@ impl Queue {
             kernels: HashMap::new(),
             uncompiled: Vec::new(),
             launches: Vec::new(),
+            listed_threads: 0,
             submitted: 0,
             sent: 0,
         })
@@ -75,12 +79,15 @@ impl Queue {
         let mut arguments = Arguments::default();
         bytemuck::bytes_of_mut(&mut arguments)[..size_of_val(&values)].copy_from_slice(bytemuck::bytes_of(&values));
         self.launches.push(Launch { kernel, grid: grid.map(|blocks| blocks as u32), threads, arguments });
-        if EARLY_RUNS.contains(&(self.submitted + self.launches.len())) { self.submit() } else { Ok(()) }
+        self.listed_threads += threads as usize * grid.iter().product::<usize>();
+        let is_full = self.listed_threads >= self.most_threads;
+        if is_full || EARLY_RUNS.contains(&(self.submitted + self.launches.len())) { self.submit() } else { Ok(()) }
     }
 
     /// Compiles the kernels that are new, and starts what has been listed.
     pub fn submit(&mut self) -> Result<()> {
         let launches = std::mem::take(&mut self.launches);
+        self.listed_threads = 0;
         if !self.rehearsing && !self.uncompiled.is_empty() {
             self.driver.load(&self.uncompiled)?;
             self.uncompiled.clear();

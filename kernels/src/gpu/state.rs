@@ -131,7 +131,7 @@ impl Gpu {
         let chosen = Chosen::new(traits, shape, choice)?;
         let mut pages = Pages::new(shape, choice.kv_type);
         pages.add(&mut *driver, PageKind::Full, capacity.pages)?;
-        let buffers = Buffers::new(shape, capacity, driver.allocate(Buffers::new(shape, capacity, 0).bytes as usize)?);
+        let buffers = Buffers::allocate(&mut *driver, shape, capacity)?;
         let logit_bytes = 4 * Capacity::LOGIT_ROWS * shape.vocabulary;
         Ok(Gpu {
             queue: Queue::new(driver, preamble(traits.device, shape, choice.kv_type), logit_bytes)?,

@@ -15,6 +15,8 @@ const PADDING: usize = 64;
 pub struct Step {
     address: Address,
     room: usize,
+    /// Its own allocation, once a batch has outgrown the place that it was given.
+    pub allocation: Option<Address>,
     /// Lists of [`Token`]s: all, and those whose logits are wanted.
     pub tokens: Address,
     pub wanted: Address,
@@ -73,6 +75,7 @@ impl Step {
         if contents.len() > self.room {
             self.address = queue.driver.allocate(4 * 2 * contents.len())?;
             self.room = 2 * contents.len();
+            self.allocation = Some(self.address);
         }
         self.tokens = after(self.address, tokens);
         self.wanted = after(self.address, wanted);

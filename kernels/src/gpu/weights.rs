@@ -1,6 +1,7 @@
 //! Where the GPU finds each matrix.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::driver::{Address, Driver};
@@ -17,6 +18,8 @@ struct Region {
 pub struct Weights {
     /// By the host address of their first byte.
     regions: BTreeMap<usize, Region>,
+    /// Those of them that are slots.
+    slots: Vec<usize>,
     /// Kept weights that the GPU does not have yet. They are placed together, which wastes no memory on rounding.
     pub unplaced: Vec<Matrix>,
 }
@@ -34,10 +37,18 @@ impl Weights {
         Ok(())
     }
 
-    pub fn add_slots(&mut self, driver: &mut dyn Driver, memory: &Arc<Memory>) -> Result<()> {
-        let region = Region { bytes: memory.raw().len(), address: driver.slots(memory)?, _memory: memory.clone() };
-        self.regions.insert(memory.raw().as_ptr().addr(), region);
+    pub fn add_slots(&mut self, driver: &mut dyn Driver, memory: &Arc<Memory>, span: Range<usize>) -> Result<()> {
+        let start = memory.raw().as_ptr().addr() + span.start;
+        let region = Region { bytes: span.len(), address: driver.slots(memory, span)?, _memory: memory.clone() };
+        self.regions.insert(start, region);
+        self.slots.push(start);
         Ok(())
+    }
+
+    pub fn free_slots(&mut self, driver: &mut dyn Driver) {
+        for region in self.slots.drain(..).filter_map(|start| self.regions.remove(&start)) {
+            driver.free(region.address);
+        }
     }
 
     pub fn address(&self, matrix: &Matrix) -> Result<Address> {

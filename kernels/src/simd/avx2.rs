@@ -83,7 +83,8 @@ impl Simd for Avx2 {
             let mut total = _mm256_setzero_si256();
             for index in 0..codes.len() {
                 let code = self.xor(codes[index], self.word(0x8080_8080));
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(self.word(inputs[index]), code));
+                let pairs =
+                    _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(self.word(inputs[index]), code));
                 total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
             }
             total

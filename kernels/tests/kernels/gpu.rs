@@ -3,7 +3,7 @@
 use std::io::{Write, stderr};
 
 use particle_kernels::gpu::emulator::Emulator;
-use particle_kernels::gpu::parts::{Driver, Gpu, Kernel, Program, preamble};
+use particle_kernels::gpu::parts::{Driver, Gpu, Kernel, Program, Target, preamble};
 use particle_kernels::gpu::{connect, is_present};
 use particle_kernels::validate::sample::{Outputs, Sample, capacity};
 use particle_kernels::validate::{self, Check};
@@ -147,4 +147,14 @@ fn the_cuda_side_compiles() {
     for architecture in [75, 80, 86, 89, 120] {
         Case::plain(Format::Q6_K, Choice::fastest(2)).run(Emulator::boxed(Some(architecture)));
     }
+}
+
+#[test]
+fn an_nvrtc_that_suits_neither_driver_nor_gpu_is_named_with_the_package_that_does() {
+    let older = Target { driver: 12, architecture: 120 };
+    assert_eq!(older.misfit([13, 0], &[90, 120]).unwrap(), "NVRTC 13.0 needs driver 580 or later");
+    assert_eq!(older.misfit([12, 6], &[80, 90]).unwrap(), "NVRTC 12.6 cannot compile for sm_120");
+    let newer = Target { driver: 13, ..older };
+    assert!([older, newer].iter().all(|target| target.misfit([12, 8], &[90, 120]).is_none()));
+    assert!(older.advice().contains("nvrtc-cu12>=12.8") && newer.advice().contains("nvrtc>=13"));
 }

@@ -5,12 +5,14 @@ mod builds;
 mod changes;
 mod experiment;
 mod families;
+mod figures;
 mod machine;
 mod parity;
 mod peers;
 mod quality;
 mod report;
 mod timing;
+mod tune;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;

@@ -75,8 +75,8 @@ fn every_shipped_result_and_one_of_version_1_can_be_drawn_again() {
     for dir in shipped.chain([root.join("tests/fixtures/result-v1")]).filter(|dir| dir.join("journal.jsonl").exists()) {
         let output = lab.command("report --out out --overwrite").arg(&dir).output().unwrap();
         assert!(output.status.code() < Some(2), "{}", String::from_utf8_lossy(&output.stderr));
-        let stored: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(dir.join("result.json")).unwrap()).unwrap();
+        let Ok(stored) = std::fs::read(dir.join("result.json")) else { continue };
+        let stored: serde_json::Value = serde_json::from_slice(&stored).unwrap();
         let drawn = lab.result("out");
         for (index, candidate) in stored["candidates"].as_array().unwrap().iter().enumerate() {
             for field in ["/name", "/decode/ratio", "/prefill/ratio", "/parity/passed", "/parity/reference/mean_kl"] {

@@ -14,8 +14,8 @@ pub const MIB: u64 = 1 << 20;
 /// Tokens in a batch of a resident model: enough for each expert to get a good many.
 const RESIDENT_BATCH: usize = 512;
 /// Streaming keeps working memory for this many tokens, and borrows slots for more, up to the largest batch.
-const STREAMED_BATCH: usize = 64;
-const LARGEST_BATCH: usize = 16384;
+pub const STREAMED_BATCH: usize = 64;
+pub const LARGEST_BATCH: usize = 16384;
 
 impl Plan {
     /// The plan for the CPU of a machine with `available` bytes free, if that is known.
@@ -94,6 +94,8 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
         bytes_by_kind: [0; 3],
         reserved_pages: 0,
         batch,
+        own_batch: batch,
+        is_host_memory: true,
         scratch_per_token,
         fewest_slot_bytes: shape.mixture.top_k as u64 * slot_bytes,
     };
@@ -118,12 +120,14 @@ fn streamed(resident: Plan, model: &Model, settings: &Settings, shape: &Shape) -
     let kv_cache = resident.in_full_pages([1, 1, 3]) as u64 * page_bytes;
     let slots = asked_slots.unwrap_or(shape.mixture.experts.min(((spare - kv_cache - scratch) / slot_bytes) as usize));
     let largest_batch = ((spare - kv_cache - fewest_slot_bytes) / scratch_per_token) as usize;
+    let batch = batch(model, settings, largest_batch.min(LARGEST_BATCH))?;
     let plan = Plan {
         kv_cache,
         scratch,
         experts: slots as u64 * slot_bytes,
         slots: Some(slots),
-        batch: batch(model, settings, largest_batch.min(LARGEST_BATCH))?,
+        batch,
+        own_batch: batch,
         ..resident
     };
     Ok(plan.with_kv_limit(spare - for_prompt, model, settings))

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use particle_kernels::{Capacity, Device, Format, PAGE, gpu, registry, validate};
 
-use super::cpu::{MIB, batch, host_memory, room_positions, shape};
+use super::cpu::{LARGEST_BATCH, MIB, STREAMED_BATCH, batch, host_memory, room_positions, shape};
 use super::sizes::Plan;
 use crate::{Error, Model, Result, Settings, Size, tier};
 
@@ -73,8 +73,9 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
     // Pinned and wired pages cannot be swapped, so a part of what is free stays so.
     let host = settings.memory.map(|memory| memory.0).into_iter().chain(available.map(|free| free - free / 8)).min();
     let host = host.unwrap_or(u64::MAX);
-    let (free, overhead) = match room.is_host_memory {
-        true => (room.free.min(host), unbounded.overhead),
+    let is_host_memory = room.is_host_memory;
+    let (free, overhead) = match is_host_memory {
+        true => (room.free.min(host), unbounded.overhead + if device == Device::Cuda { DRIVER_BYTES } else { 0 }),
         // What the context holds is no longer free, but it counts in the overhead.
         false => (room.free + DRIVER_BYTES / 2, DRIVER_BYTES),
     };
@@ -89,9 +90,31 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
     let modest = (0..6).map(|halvings| BATCH >> halvings).find(|&batch| scratch(batch) <= budget / 8);
     let batch = batch(model, settings, modest.unwrap_or(BATCH >> 5))?;
     let Plan { kv_cache, page_bytes, .. } = unbounded;
-    let mut plan = Plan { device, budget, scratch: scratch(batch), overhead, batch, ..unbounded.clone() };
+    let mut plan = Plan {
+        device,
+        budget,
+        scratch: scratch(batch),
+        overhead,
+        batch,
+        own_batch: batch,
+        is_host_memory,
+        ..unbounded.clone()
+    };
 
     if plan.slot_bytes > 0 && (plan.slots.is_some() || plan.total() > budget) {
+        // Metal's slots are the host's own pages, which a prompt can borrow as it does on the CPU.
+        let borrows = device == Device::Metal && settings.prefill_chunk.is_none();
+        if borrows {
+            // Each further token adds no more than the one before, but for rounding.
+            let per_token = (scratch(2 * STREAMED_BATCH) - scratch(STREAMED_BATCH)) / STREAMED_BATCH as u64 + 256;
+            // Where slots take all that is left, they are enough for a batch. A given number of them may not be.
+            let lendable = |slots: usize| {
+                slots.min(shape.mixture.experts).saturating_sub(shape.mixture.top_k) as u64 * plan.slot_bytes
+            };
+            let borrowed = settings.expert_cache_slots.map_or(batch, |slots| (lendable(slots.0) / per_token) as usize);
+            let own_batch = batch.saturating_sub(borrowed).max(batch.min(STREAMED_BATCH));
+            plan = Plan { own_batch, scratch: scratch(own_batch), scratch_per_token: per_token, ..plan };
+        }
         // CUDA and its compiler take about as much of the host's memory as of the GPU's.
         let host_overhead = unbounded.overhead + if room.is_host_memory { 0 } else { DRIVER_BYTES };
         let fixed = plan.total() - plan.experts;
@@ -104,6 +127,10 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
         let all = shape.mixture.experts as u64 * plan.slot_bytes;
         let pinned = if room.is_host_memory || has_tier { 0 } else { all.min(spare_host) };
         plan = Plan { slots: Some(slots), experts: slots as u64 * plan.slot_bytes, pinned, ..plan };
+        if borrows {
+            plan.batch = super::cpu::batch(model, settings, LARGEST_BATCH)?;
+            plan.batch = plan.batch_with(slots - shape.mixture.top_k);
+        }
     }
     if let Some(spare) = budget.checked_sub(plan.total()) {
         let slab = gpu::SLAB_PAGES as u64 * page_bytes;
@@ -147,6 +174,24 @@ mod tests {
             assert!(streamed.context >= 4096 && resident.context > streamed.context);
             let refusal = plan(Some(resident.total() - resident.experts), is_host_memory).unwrap_err().to_string();
             assert!(refusal.starts_with("`gpu-memory`: ") && refusal.contains("need at least"), "{refusal}");
+            assert_eq!(resident.host_bytes() == resident.total(), is_host_memory);
+        }
+
+        let on_metal = |ceiling: Option<u64>| {
+            let settings = Settings { gpu_memory: ceiling.map(Size), ..Settings::default() };
+            divide(&model, &settings, Device::Metal, gpu::Room { free: 8 << 30, is_host_memory: true }, None).unwrap()
+        };
+        let resident = on_metal(None);
+        let streamed = on_metal(Some(resident.total() - resident.scratch));
+        assert!(streamed.batch > STREAMED_BATCH && streamed.slots_lent_to(STREAMED_BATCH, 1) == 0);
+        for tokens in [1, STREAMED_BATCH + 1, streamed.batch / 2, streamed.batch] {
+            let lent = streamed.slots_lent_to(tokens, 1);
+            let capacity = Capacity { batch: streamed.batch_with(lent), ..streamed.capacity() };
+            assert!(capacity.batch >= tokens && streamed.slots >= Some(lent + model.config.shape.mixture.top_k));
+            assert!(
+                gpu::scratch_bytes(&model.config.shape, capacity)
+                    <= streamed.scratch + lent as u64 * streamed.slot_bytes
+            );
         }
     }
 }

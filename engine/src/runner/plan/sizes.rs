@@ -42,6 +42,12 @@ pub struct Plan {
     pub reserved_pages: usize,
     /// The most tokens that go through the layers together.
     pub batch: usize,
+    /// Those that the back end starts with room for. The CPU's pages cost nothing until they are used.
+    #[serde(skip)]
+    pub(super) own_batch: usize,
+    /// Whether the sizes are of the host's memory.
+    #[serde(skip)]
+    pub(super) is_host_memory: bool,
     pub(super) scratch_per_token: u64,
     /// The slots that are never lent.
     #[serde(skip)]
@@ -55,7 +61,7 @@ impl Plan {
 
     /// The part of the host's memory that other processes cannot have.
     pub fn host_bytes(&self) -> u64 {
-        if self.device == Device::Cuda { self.overhead + self.pinned } else { self.total() + self.coarse_head }
+        if self.is_host_memory { self.total() + self.coarse_head } else { self.overhead + self.pinned }
     }
 
     /// The part of [`Plan::host_bytes`] that is the model's own pages, which processes that map the same files share.
@@ -65,7 +71,12 @@ impl Plan {
 
     pub fn capacity(&self) -> Capacity {
         let pages = ((self.kv_cache / self.page_bytes) as usize).saturating_sub(self.reserved_pages).max(1);
-        Capacity { context: self.context, pages, batch: self.batch }
+        Capacity { context: self.context, pages, batch: self.batch_with(0) }
+    }
+
+    /// The most tokens that the back end's working memory holds, if so many slots of each layer are lent to it.
+    pub(crate) fn batch_with(&self, lent: usize) -> usize {
+        self.batch.min(self.own_batch + (lent as u64 * self.slot_bytes / self.scratch_per_token) as usize)
     }
 
     /// The memory of so many pages of each kind, counted in full KV pages.
@@ -93,9 +104,11 @@ impl Plan {
 
     /// The slots of each layer whose memory a batch of `tokens` needs, beside so many KV `pages`.
     pub fn slots_lent_to(&self, tokens: usize, pages: usize) -> usize {
-        // A GPU's working memory is set aside for good.
-        if self.device != Device::Cpu || self.slots.is_none() {
+        if self.slots.is_none() {
             return 0;
+        } else if self.device != Device::Cpu {
+            let needed = tokens.saturating_sub(self.own_batch) as u64 * self.scratch_per_token;
+            return needed.div_ceil(self.slot_bytes) as usize;
         }
         let needed =
             self.fixed() + self.experts + pages as u64 * self.page_bytes + tokens as u64 * self.scratch_per_token;

@@ -1,15 +1,14 @@
 //! Compiles kernels with NVRTC, and keeps the results on disk.
 
-use std::ffi::{CStr, CString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 
+use super::nvrtc::Nvrtc;
 use crate::gpu::driver::Traits;
-use crate::{Device, Error, Result};
+use crate::{Device, Result};
 
 pub static KERNEL_FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
@@ -18,35 +17,29 @@ pub fn keep_kernels_in(folder: PathBuf) {
     let _ = KERNEL_FOLDER.set(folder);
 }
 
-pub fn is_present() -> bool {
-    // SAFETY: this only tries to load the library. Every other call would panic without it.
-    unsafe { sys::is_culib_present() }
-}
-
 /// What kernels for compute capability `architecture` may use.
 pub fn traits(architecture: i32, units: usize) -> Traits {
     // Half of a Hopper multiprocessor's, so that the next kernel can fill the other half.
     let ring_bytes = if architecture == 90 { 113 << 10 } else { 0 };
-    Traits { device: Device::Cuda, units, shared_bytes: 48 << 10, ring_bytes, tensor_cores: architecture >= 80 }
+    let tensor_cores = architecture >= 80;
+    Traits { device: Device::Cuda, units, shared_bytes: 48 << 10, ring_bytes, tensor_cores, most_threads: usize::MAX }
 }
 
 /// Machine code for compute capability `architecture` (90 for 9.0), from `folder` if it is there.
 ///
 /// A file is named after all that its code depends on, and starts with the code's SHA-256. One that is damaged is
 /// compiled again, and a folder that cannot be written only costs time.
-pub fn cached(source: &str, architecture: i32, folder: Option<&Path>) -> Result<Vec<u8>> {
-    let Some(folder) = folder else { return compile(source, architecture) };
-    let mut major = 0;
-    let mut minor = 0;
-    // SAFETY: both pointers are valid.
-    unsafe { sys::nvrtcVersion(&mut major, &mut minor) };
+pub fn cached(nvrtc: &Nvrtc, source: &str, architecture: i32, folder: Option<&Path>) -> Result<Vec<u8>> {
+    let compile = || nvrtc.compile(source, &options(architecture));
+    let Some(folder) = folder else { return compile() };
+    let [major, minor] = nvrtc.version;
     let key = Sha256::digest(format!("{major}.{minor} {:?} {source}", options(architecture)));
     let path = folder.join(key[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     let stored = std::fs::read(&path).unwrap_or_default();
     if let Some((_, code)) = stored.split_at_checked(32).filter(|(digest, code)| **digest == Sha256::digest(code)[..]) {
         return Ok(code.to_vec());
     }
-    let code = compile(source, architecture)?;
+    let code = compile()?;
     let file = std::fs::create_dir_all(folder).and_then(|()| std::fs::File::create(&path));
     let _ = file.and_then(|mut file| file.write_all(&[&Sha256::digest(&code)[..], &code].concat()));
     Ok(code)
@@ -57,23 +50,4 @@ fn options(architecture: i32) -> [String; 4] {
     // Code for Hopper alone may declare more than 48 KiB of shared memory.
     let suffix = if architecture == 90 { "a" } else { "" };
     [format!("--gpu-architecture=sm_{architecture}{suffix}"), "--std=c++17".into(), "--fmad=false".into(), "-w".into()]
-}
-
-pub fn compile(source: &str, architecture: i32) -> Result<Vec<u8>> {
-    let source = CString::new(source).expect("kernel sources are text");
-    let program = result::create_program(&source, None).map_err(|cause| Error(format!("NVRTC failed: {cause}")))?;
-    // SAFETY: the program and its source live until it is destroyed here, and `code` has the size that NVRTC asks for.
-    unsafe {
-        let mut size = 0;
-        let mut code = Vec::<u8>::new();
-        let outcome = result::compile_program(program, &options(architecture)).and_then(|()| {
-            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-            code.resize(size, 0);
-            sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result()
-        });
-        let log = result::get_program_log(program).unwrap_or_default();
-        let _ = result::destroy_program(program);
-        let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
-        outcome.map(|()| code).map_err(|cause| Error(format!("NVRTC failed with {:?}: {}", cause.0, log.trim())))
-    }
 }

@@ -8,6 +8,7 @@ use cudarc::driver::{DriverError, result};
 
 use super::compiler;
 use super::compiler::KERNEL_FOLDER;
+use super::nvrtc::{Nvrtc, Target};
 use crate::gpu::driver::Traits;
 use crate::parallel::in_parallel;
 use crate::{Error, Result};
@@ -37,6 +38,9 @@ pub struct Context {
     pub traits: Traits,
     /// 90 for compute capability 9.0.
     pub architecture: i32,
+    /// Whether its memory is the host's, as on Jetson and Spark.
+    pub is_integrated: bool,
+    nvrtc: Nvrtc,
     functions: Mutex<HashMap<String, Function>>,
 }
 
@@ -72,15 +76,15 @@ impl Context {
         if version < OLDEST_DRIVER || architecture < 75 {
             return Err(Error("it needs a driver for CUDA 12.8 and compute capability 7.5, or later ones".into()));
         }
-        if !compiler::is_present() {
-            return Err(Error("NVRTC (libnvrtc.so.12 or .13) is not on the library path".into()));
-        }
+        let nvrtc = Nvrtc::find(Target { driver: version / 1000, architecture })?;
         let units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         Ok(Context {
             // SAFETY: the device exists.
             handle: Handle(unsafe { result::primary_ctx::retain(device) }?),
             traits: compiler::traits(architecture, units),
             architecture,
+            is_integrated: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+            nvrtc,
             functions: Mutex::default(),
         })
     }
@@ -89,8 +93,9 @@ impl Context {
         let functions = || self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         let new: Vec<_> = sources.iter().filter(|&source| !functions().contains_key(source)).collect();
         let folder = KERNEL_FOLDER.get().map(AsRef::as_ref);
-        for (source, code) in
-            new.iter().zip(in_parallel(&new, |source| compiler::cached(source, self.architecture, folder))?)
+        for (source, code) in new
+            .iter()
+            .zip(in_parallel(&new, |source| compiler::cached(&self.nvrtc, source, self.architecture, folder))?)
         {
             // SAFETY: the code is a whole cubin, and its module is never unloaded.
             let function = unsafe {

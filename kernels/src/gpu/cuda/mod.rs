@@ -3,8 +3,10 @@
 pub(super) mod compiler;
 mod context;
 mod memory;
+pub(super) mod nvrtc;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::result::{self, event, graph, stream};
@@ -119,7 +121,10 @@ impl Driver for Cuda {
 
     fn room(&self) -> Result<Room> {
         Context::get()?;
-        Ok(Room { free: result::mem_get_info()?.0 as u64, is_host_memory: false })
+        let (free, total) = result::mem_get_info()?;
+        // An integrated GPU's free memory leaves out the page cache, which gives way. The host's figure bounds the plan.
+        let is_host_memory = self.context.is_integrated;
+        Ok(Room { free: if is_host_memory { total } else { free } as u64, is_host_memory })
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Address> {
@@ -138,9 +143,12 @@ impl Driver for Cuda {
         self.holdings.place(weights)
     }
 
-    fn slots(&mut self, memory: &Arc<Memory>) -> Result<Address> {
-        self.holdings.mirror(memory)
+    fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address> {
+        Ok(self.holdings.mirror(memory)? + span.start as Address)
     }
+
+    /// Slots are lent only on Metal, so nothing is given back before the end.
+    fn free(&mut self, _: Address) {}
 
     fn bus(&self) -> Option<Arc<dyn Bus>> {
         Some(self.holdings.clone())
