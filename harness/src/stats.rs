@@ -54,7 +54,7 @@ impl Estimate {
 
     fn half_width_after(&self, pairs: usize, family: usize) -> Option<f64> {
         let freedom = (pairs - 2 * trimmed(pairs) - 1) as f64;
-        let t = StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - ALPHA / (2 * family.max(1)) as f64);
+        let t = StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - ALPHA / (2.0 * family.max(1) as f64));
         Some(t * self.standard_error * (self.pairs as f64 / pairs as f64).sqrt())
     }
 }

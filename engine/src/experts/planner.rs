@@ -191,8 +191,8 @@ impl Planner {
         self.caches[layer - self.layers.start].admit(expected, pays)
     }
 
-    /// Work for the disk during the output head, when the next token is unknown: in each layer, the expert that the
-    /// policy misses most. A route policy would steer round these, as it is not shown them.
+    /// Work for the disk during the output head, when the next token is unknown: in each layer, the most valued
+    /// expert that is not cached. A route policy would steer round these, as it is not shown them.
     pub fn refills(&mut self) -> Vec<(usize, Load)> {
         if self.depth == 0 || self.steers() {
             return Vec::new();

@@ -71,18 +71,26 @@ fn read_rate(file: &File, readers: u64, time: Duration) -> io::Result<f64> {
     }
     bypass_cache(file).map_err(|error| io::Error::other(format!("its file system has no uncached reads ({error})")))?;
     let places = (file.metadata()?.len() / READ_BYTES).max(1);
+    // The first write to a page can take longer than a read into it.
+    let touched = |_| {
+        aligned_buffer(READ_BYTES as usize).map(|mut buffer| {
+            buffer.fill(1);
+            buffer
+        })
+    };
+    let mut buffers = (0..readers).map(touched).collect::<io::Result<Vec<_>>>()?;
     let start = Instant::now();
-    let read = |seed| {
+    let read = |seed, buffer: &mut [u8]| {
         let mut random = Xoshiro256PlusPlus::seed_from_u64(readers << 8 | seed);
         let mut bytes = 0;
-        let mut buffer = aligned_buffer(READ_BYTES as usize)?;
         while bytes == 0 || start.elapsed() < time {
-            bytes += file.read_at(&mut buffer, random.random_range(0..places) * READ_BYTES)?.max(1);
+            bytes += file.read_at(buffer, random.random_range(0..places) * READ_BYTES)?.max(1);
         }
         Ok(bytes)
     };
     let bytes: io::Result<usize> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..readers).map(|seed| scope.spawn(move || read(seed))).collect();
+        let threads: Vec<_> =
+            (0..).zip(&mut buffers).map(|(seed, buffer)| scope.spawn(move || read(seed, buffer))).collect();
         threads.into_iter().map(|thread| thread.join().expect("a reader does not panic")).sum()
     });
     bytes.map(|bytes| bytes as f64 / start.elapsed().as_secs_f64() / 1e9)

@@ -76,11 +76,12 @@ pub struct Distance {
 impl Distance {
     pub fn over(rows: &[Row]) -> Self {
         let count = rows.len().max(1) as f64;
+        let total = |figure: fn(&Row) -> u64| rows.iter().map(figure).fold(0, u64::saturating_add);
         Self {
             positions: rows.len(),
-            non_finite: rows.iter().map(|row| row.non_finite).sum(),
-            mismatched_logits: rows.iter().map(|row| row.mismatched_logits).sum(),
-            mismatched_bits: rows.iter().map(|row| row.mismatched_bits).sum(),
+            non_finite: total(|row| row.non_finite),
+            mismatched_logits: total(|row| row.mismatched_logits),
+            mismatched_bits: total(|row| row.mismatched_bits),
             max_ulps: rows.iter().map(|row| row.max_ulps).max().unwrap_or(0),
             max_abs: rows.iter().map(|row| row.max_abs).fold(0.0, f64::max),
             mean_kl: rows.iter().map(|row| row.kl).sum::<f64>() / count,

@@ -110,7 +110,7 @@ impl Comparison {
 
     /// How many intervals must hold together: one for each candidate in the whole sweep.
     pub fn family(&self) -> usize {
-        self.arms_in(Role::Candidate).count() * self.of.max(1)
+        self.arms_in(Role::Candidate).count().saturating_mul(self.of.max(1))
     }
 
     /// The phase that a candidate's verdict is about.
@@ -274,7 +274,7 @@ pub struct Workload {
 impl Workload {
     /// Over all sequences.
     pub fn tokens(&self, phase: Phase) -> usize {
-        self.sequences * if phase == Phase::Decode { self.decode_tokens } else { self.prompt_tokens }
+        self.sequences.saturating_mul(if phase == Phase::Decode { self.decode_tokens } else { self.prompt_tokens })
     }
 
     pub fn bench(&self) -> Bench {

@@ -48,7 +48,8 @@ pub struct Paired {
 
 impl Perplexity {
     pub fn over(chunks: &[Chunk], baseline: &[Chunk]) -> Option<Self> {
-        let tokens = Some(chunks.iter().map(|chunk| chunk.tokens).sum::<usize>()).filter(|&tokens| tokens > 0)?;
+        let tokens = Some(chunks.iter().map(|chunk| chunk.tokens).fold(0, usize::saturating_add))
+            .filter(|&tokens| tokens > 0)?;
         let mean = |part: fn(&Chunk) -> f64| chunks.iter().map(part).sum::<f64>() / tokens as f64;
         let surprise = mean(|chunk| chunk.surprise);
         let squared = mean(|chunk| chunk.surprise_squared);

@@ -4,7 +4,7 @@ use super::numbers::size;
 use super::summary::{Figures, Summary};
 use crate::plan::{Phase, Start};
 
-/// The work and the machine, as far as all arms share them.
+/// The work and the machine, as far as all arms share them. The model is the baseline's.
 pub fn caption(summary: &Summary) -> Vec<String> {
     caption_of(&Vec::from_iter(summary.arms()))
 }
@@ -15,7 +15,7 @@ pub fn caption_of(arms: &[&Figures]) -> Vec<String> {
         facts.next()?.filter(|first| facts.all(|other| other.as_ref() == Some(first)))
     };
     let work = [
-        shared(&|figures| Some(figures.arm.model.clone())),
+        shared(&|figures| Some(figures.record.plan.arms[0].model.clone())),
         shared(&|figures| {
             Some(format!("{} + {} tokens", figures.tokens(Phase::Prefill), figures.tokens(Phase::Decode)))
         }),

@@ -167,7 +167,7 @@ pub fn memory(summary: &Summary) -> Vec<Plot> {
     const MIB: f64 = (1 << 20) as f64;
     let row = |figures: &Figures| {
         let peak = figures.peak_rss_bytes? as f64;
-        let swapped = (figures.swap_in_bytes + figures.swap_out_bytes) as f64;
+        let swapped = figures.swap_in_bytes as f64 + figures.swap_out_bytes as f64;
         let top = peak + swapped / figures.passes.len() as f64;
         let cap = figures.arm.machine_memory.map(|cap| Mark::Band(0.0, cap as f64 / MIB));
         let bars = [Mark::Bar(peak / MIB, top / MIB, BAD), Mark::Bar(0.0, peak / MIB, BLUE)];

@@ -114,7 +114,7 @@ fn plots(summary: &Summary, measure: &Measure) -> Vec<Plot> {
     let quality = &first.record.plan.quality;
     let file = if measure.name == "accuracy" { &quality.choices_file } else { &quality.text_file };
     let mut caption = caption(summary);
-    caption.insert(0, format!("{} on {}; 95% intervals", first.arm.model, file.as_deref().unwrap_or_default()));
+    caption.push(format!("Quality on {}, with 95% intervals", file.as_deref().unwrap_or_default()));
 
     let plot =
         |name: &str, against: &str, x_axis: &str, is_more_better: bool, x: &dyn Fn(&Figures) -> Option<Interval>| {

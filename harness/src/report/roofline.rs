@@ -42,6 +42,9 @@ fn roofline(figures: &Figures) -> Option<Lines> {
     let memory = record.host.memory_gb_per_s;
     let emulated = figures.reported["settings"]["emulated-origin-mbps"].as_str().and_then(|rate| rate.parse().ok());
     let measured = record.logs[0].timing.as_ref().and_then(|timing| timing.disk_gb_per_s);
+    // A disk's speed varies, and it is at least what the arm got from it.
+    let seen = Phase::BOTH.into_iter().filter_map(|phase| from_disk(figures, phase)).map(|point| point.y / point.x);
+    let measured = measured.map(|rate| seen.fold(rate, f64::max));
     let disk = emulated.filter(|&rate: &f64| rate > 0.0).map(|rate| rate / 1e3).or(measured);
     let points = || series.iter().flat_map(|series| &series.1);
     let left = points().map(|point| point.x).reduce(f64::min)?.min(peak / memory) / 2.0;

@@ -8,7 +8,7 @@ use super::document::Plot;
 use super::lists::entry;
 use super::summary::{Figures, Summary};
 use crate::folder::slug;
-use crate::plan::{Phase, Role, describe};
+use crate::plan::{Arm, Phase, Role, describe};
 
 pub fn plots(summary: &Summary) -> Vec<Plot> {
     let mut keys: Vec<(String, Vec<String>)> = Vec::new();
@@ -24,14 +24,21 @@ fn swept(figures: &Figures) -> Vec<(String, String)> {
     [figures.record.plan.point.clone(), figures.arm.point.clone()].concat()
 }
 
-/// Where an arm stands in a sweep over `key`. A baseline takes part in every sweep, with the value that it ran with.
+/// Where an arm stands in a sweep over `key`. A baseline takes part in every sweep: with the value that it ran with, if
+/// that is all that sets it apart from the candidates.
 fn value_of(figures: &Figures, key: &str) -> Option<String> {
     let own = swept(figures).into_iter().rfind(|pair| pair.0 == key).map(|pair| pair.1);
-    let ran = match key {
-        "model" => Some(figures.arm.model.as_str()),
-        _ => figures.reported["settings"][key].as_str().or(figures.arm.setting(key)),
+    let baseline = figures.arm;
+    let is_alike = |arm: &Arm| {
+        let is_listed = |name: &str| arm.point.iter().any(|pair| pair.0 == name);
+        is_listed(key) && arm.settings.iter().all(|pair| is_listed(&pair.0) || baseline.settings.contains(pair))
     };
-    own.or_else(|| (figures.arm.role == Role::Baseline).then(|| ran.unwrap_or("baseline").into()))
+    let ran = match key {
+        "model" => Some(baseline.model.as_str()),
+        _ => figures.reported["settings"][key].as_str().or(baseline.setting(key)),
+    };
+    let ran = ran.filter(|_| figures.record.plan.arms.iter().any(is_alike));
+    own.or_else(|| (baseline.role == Role::Baseline).then(|| ran.unwrap_or("baseline").into()))
 }
 
 /// Each line holds all other keys still.

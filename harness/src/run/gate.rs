@@ -208,7 +208,7 @@ impl<'a> Checker<'a> {
             let plain = Arm::default();
             let job =
                 Runner { arm: &plain, ..Runner::of(self.setup, 0) }.job(&[], 0, task, stage.scratch.join("local.json"));
-            stage.cap_memory(None)?;
+            stage.make_room()?;
             stage.probe(self.setup, &job, f64::INFINITY)?;
             self.local_checks.insert(key.clone(), read_json(&job.out)?);
         }

@@ -22,6 +22,7 @@ use crate::{At, to_json};
 
 /// A disk without room for this much is full.
 const ROOM_BYTES: usize = 1 << 20;
+const ROOM_FOR_CHECKS: u64 = 6 << 30;
 
 /// What an error puts an end to.
 pub enum Stop {
@@ -92,6 +93,11 @@ impl<'a> Stage<'a> {
     /// Whether the helper behind a memory cap has been killed since the last call.
     pub fn cap_gave_way(&mut self) -> bool {
         self.balloon.take_if(Balloon::has_burst).is_some()
+    }
+
+    /// For the harness's own checks. A cap that leaves them enough stays, since setting it again takes many seconds.
+    pub fn make_room(&mut self) -> Result<()> {
+        if available_memory() < ROOM_FOR_CHECKS { self.cap_memory(None) } else { Ok(()) }
     }
 
     pub fn cap_memory(&mut self, cap: Option<u64>) -> Result<()> {

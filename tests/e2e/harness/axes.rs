@@ -84,6 +84,11 @@ fn the_variants_of_a_users_program_reach_its_experiments() {
     let candidate = &lab.result("out")["candidates"][0];
     assert_eq!(candidate["reported"]["kernels"]["cache-policy"], "scores");
     assert_eq!(candidate["parity"]["status"], "exact");
+
+    lab.plan("parity-only = true", "[[candidate]]\nffn-vector = 'blocked'\nparity = 'exact'");
+    let mut command = assert_cmd::Command::new(Path::new(PARTICLE).with_file_name("examples/blocked_kernel"));
+    command.current_dir(lab.path("")).env("PARTICLE_CACHE_DIR", lab.path("cache"));
+    assert!(stdout(command.args(["experiment", "test.toml"])).contains("1 exact"));
 }
 
 #[test]

@@ -68,6 +68,18 @@ fn the_regression_gate_needs_all_shards_of_one_model() {
 }
 
 #[test]
+fn counts_too_large_to_add_up_are_drawn_without_a_panic() {
+    let lab = Lab::new();
+    let journal = include_str!("../../fixtures/result-v3/journal.jsonl");
+    let huge = |text: String, key: &str| text.replace(&format!("\"{key}\":0"), &format!("\"{key}\":{}", u64::MAX));
+    let journal = journal.replace("\"of\":1", &format!("\"of\":{}", u64::MAX));
+    std::fs::create_dir(lab.path("out")).unwrap();
+    lab.write("out/journal.jsonl", ["swap_in_bytes", "swap_out_bytes"].into_iter().fold(journal, huge));
+    lab.run("report out").expect(0);
+    assert_eq!(lab.result("out")["candidates"][0]["swap_in_bytes"], u64::MAX);
+}
+
+#[test]
 fn every_shipped_result_and_one_of_version_1_can_be_drawn_again() {
     let lab = Lab::new();
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));

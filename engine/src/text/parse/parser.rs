@@ -213,6 +213,12 @@ mod tests {
     }
 
     #[test]
+    fn what_follows_a_key_without_quotes_is_kept_whole() {
+        let parts = parse("<tool_call>", "", r#"<tool_call>{"name": "f", {"s": "x"}}"#);
+        assert_eq!(parts, json!(["", r#"{"s": "x"}}"#, "f", ""]));
+    }
+
+    #[test]
     fn every_familys_calls_give_the_same_json() {
         let replies = [
             "<think>\nR\n</think>\n\nC\n<tool_call>\n{\"name\": \"f\", \"arguments\": JSON}\n</tool_call>\n\

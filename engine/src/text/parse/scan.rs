@@ -80,10 +80,11 @@ impl<'a> Scan<'a> {
     }
 
     pub fn json_string(&mut self) -> Read<String> {
-        let (text, outcome) = self.json();
-        if !text.is_empty() && !text.starts_with('"') {
+        // Before anything is passed over, or how much that is would depend on how much has come.
+        if self.rest.trim_start().starts_with(|first| first != '"') {
             return Err(Halt::Malformed);
         }
+        let (text, outcome) = self.json();
         outcome.and_then(|()| serde_json::from_str(text).map_err(|_| Halt::Malformed))
     }
 }

@@ -43,7 +43,7 @@ pub fn draw(
     let mut keys = Vec::new();
     for (name, colour) in legend {
         let name = shorten(name, (WIDTH - 4 * MARGIN) / CHARACTER);
-        let width = 26 + CHARACTER * name.chars().count() as i32;
+        let width = 34 + CHARACTER * name.chars().count() as i32;
         if x + width > WIDTH {
             (x, y) = (MARGIN, y + LINE_HEIGHT);
         }

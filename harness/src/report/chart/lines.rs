@@ -5,7 +5,7 @@ use plotters::style::text_anchor::HPos;
 
 use super::axis::{Axis, range};
 use super::canvas::{CHARACTER, Canvas, Drawing, MARGIN, WIDTH, draw, shorten};
-use super::colours::{Colour, GREY, GRID, INK, PALETTE};
+use super::colours::{Colour, GREY, GRID, PALETTE};
 use super::labels::Labels;
 use crate::report::cells::{csv, figure, optional, text};
 
@@ -31,7 +31,7 @@ impl From<(f64, f64)> for Point {
     }
 }
 
-/// A dashed line to read the points against, such as a limit. Its name stands at its last corner.
+/// A dashed line to read the points against, such as a limit.
 #[derive(Clone)]
 pub struct Guide {
     pub name: String,
@@ -175,13 +175,15 @@ impl Lines {
                 let is_large = point.doubtful || points.len() == 1 || !point.label.is_empty();
                 canvas.dot(at, if is_large { 4 } else { 2 }, colour, if point.doubtful { WHITE } else { colour });
                 labels.avoid_point(at);
-                names.push((at, &point.label, INK));
+                names.push((at, &point.label, colour));
             }
         }
         for guide in &self.guides {
             let pixels = Vec::from_iter(guide.corners.iter().map(|&(x, y)| frame.pixel(x, y)));
             labels.avoid_line(&pixels);
-            names.extend(pixels.last().map(|&at| (at, guide.name.as_str(), GREY)));
+            let longest = pixels.array_windows().max_by_key(|[from, to]| (to.0 - from.0).abs() + (to.1 - from.1).abs());
+            let middle = longest.map(|[from, to]| (from.0.midpoint(to.0), from.1.midpoint(to.1)));
+            names.extend(middle.map(|at| (at, guide.name.as_str(), GREY)));
             canvas.dashes(pixels, GREY);
         }
         for (at, name, colour) in names.into_iter().filter(|name| !name.1.is_empty()) {
