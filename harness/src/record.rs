@@ -59,7 +59,7 @@ pub struct Record {
     pub warnings: Vec<String>,
     /// One for each arm, as is `logs`.
     pub inputs: Vec<Inputs>,
-    /// What the baseline's operations have to do. It is empty unless the baseline is Particle.
+    /// What the operations have to do, in the first arm that is Particle on the baseline's model.
     pub work: Vec<Work>,
     /// Stored in the journal.
     #[serde(skip)]

@@ -51,7 +51,7 @@ pub struct Parity {
     pub logits_xxh3: Option<String>,
     /// `None` for an arm that cannot record its operations.
     pub footprint: Option<Footprint>,
-    /// The scalar reference's. Only the baseline of a model with experts has it.
+    /// The scalar reference's. Only the first arm with a gate has it, if the model has experts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert_use: Option<ExpertUse>,
 }

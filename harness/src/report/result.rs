@@ -55,7 +55,7 @@ fn comparisons(summary: &Summary) -> Vec<Value> {
             "tokens_origin": record.tokens_origin,
             "tokens_sha256": record.tokens_sha256,
             "host": record.host,
-            "expert_use": record.logs[0].parity.as_ref().and_then(|parity| parity.expert_use.as_ref()),
+            "expert_use": record.logs.iter().find_map(|log| log.parity.as_ref()?.expert_use.as_ref()),
             "warnings": findings::warnings(arms),
         })
     };

@@ -12,14 +12,16 @@ use crate::work::Work;
 /// An operation with less of its phase's time than this is left out.
 const LEAST_SHARE: f64 = 0.01;
 
-/// One for each arm that does the baseline's work on the CPU, whose ceilings are the ones measured.
+/// One for each arm that does the record's `work` on the CPU, whose ceilings are the ones measured.
 pub fn plots(summary: &Summary) -> Vec<Plot> {
     let is_shown = |figures: &&Figures| {
-        let baseline = &summary.groups[figures.comparison][0];
+        let arms = &summary.groups[figures.comparison];
+        let is_first = |other: &&Figures| other.arm.program.is_particle() && other.arm.model == arms[0].arm.model;
+        let Some(first) = arms.iter().find(is_first) else { return false };
         let setting = |figures: &Figures, key: &str| figures.reported["settings"][key].clone();
         setting(figures, "backend") == "cpu"
-            && figures.inputs.model_fingerprint == baseline.inputs.model_fingerprint
-            && ["active-experts", "kv-type"].iter().all(|key| setting(figures, key) == setting(baseline, key))
+            && figures.inputs.model_fingerprint == first.inputs.model_fingerprint
+            && ["active-experts", "kv-type"].iter().all(|key| setting(figures, key) == setting(first, key))
             && figures.arm.steering().is_none()
     };
     let plot = |(index, figures): (usize, &Figures)| {

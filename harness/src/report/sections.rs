@@ -176,7 +176,7 @@ fn parity(summary: &Summary) -> Section {
 fn experts(summary: &Summary) -> Vec<Plot> {
     let plots = |figures: &Figures| {
         let usage = figures.log.parity.as_ref()?.expert_use.as_ref()?;
-        Some(experts::plots(usage, &figures.arm.model, &figures.record.tokens_origin))
+        Some(experts::plots(usage, &figures.record.plan.arms[0].model, &figures.record.tokens_origin))
     };
     summary.arms().find_map(plots).unwrap_or_default()
 }

@@ -82,7 +82,7 @@ impl<'a> Checker<'a> {
         };
         let baseline = baseline.filter(|_| arm > 0);
         let mut parity = self.measure(&own, baseline.as_deref())?;
-        if arm == 0 {
+        if plan.arms[..arm].iter().all(|earlier| earlier.gate.is_none()) {
             parity.expert_use = self.expert_use()?;
         }
 

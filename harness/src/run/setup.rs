@@ -206,9 +206,9 @@ impl Finder<'_> {
             models.push(subject);
         }
         let (tokens, tokens_origin) = self.workload(plan, needed, &mut warnings)?;
-        let baseline = &plan.arms[0];
-        let model = self.open(&baseline.model)?.model.clone();
-        let settings = baseline.resolve().ok().filter(|_| baseline.program.is_particle());
+        let model = self.open(&plan.arms[0].model)?.model.clone();
+        let first = plan.arms.iter().find(|arm| arm.program.is_particle() && arm.model == plan.arms[0].model);
+        let settings = first.and_then(|arm| arm.resolve().ok());
         Ok(Setup {
             work: settings.map(|settings| work(&model, &settings, &plan.workload)).unwrap_or_default(),
             questions: self.questions(plan, &model, shortest_context)?,

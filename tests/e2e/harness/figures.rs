@@ -9,7 +9,10 @@ fn rows(lab: &Lab, name: &str) -> Vec<Vec<String>> {
 #[test]
 fn a_sweep_has_the_baseline_at_its_own_value_and_every_plot_has_its_numbers() {
     let lab = Lab::new();
-    lab.candidates("[baseline]\nexpert-cache-slots = 7\n[[candidate]]\nexpert-cache-slots = [8, 6]", 0);
+    lab.candidates(
+        "[baseline]\nbackend = 'cpu'\nexpert-cache-slots = 7\n[[candidate]]\nexpert-cache-slots = [8, 6]",
+        0,
+    );
     let sweep = rows(&lab, "out/sweep-expert-cache-slots-decode.csv");
     let places = Vec::from_iter(sweep.iter().map(|row| format!("{} {}", row[0], row[2])));
     assert_eq!(places, ["candidate 6", "candidate 8", "baseline 7"]);
@@ -26,6 +29,15 @@ fn a_sweep_has_the_baseline_at_its_own_value_and_every_plot_has_its_numbers() {
     assert!(
         ["memory: ", "arithmetic: ", "decode,ffn,", "prefill,ffn,"].iter().all(|name| roofline.contains(name)),
         "{roofline}"
+    );
+}
+
+#[test]
+fn particle_has_a_roofline_beside_a_peer_too() {
+    let lab = Lab::new();
+    lab.candidates(&format!("[baseline]\n{}\n[[candidate]]\nbackend = 'cpu'", claiming(10.0)), 0);
+    assert!(
+        lab.read("out/roofline.svg").contains("backend=cpu") && lab.read("out/expert-use.svg").contains("synth:tiny")
     );
 }
 

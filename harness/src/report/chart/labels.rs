@@ -69,7 +69,9 @@ impl Labels {
         };
         let options = REACHES.into_iter().flat_map(|reach| sides.map(|side| option(reach, side)));
         let (_, area, place) = options.min_by_key(|option| option.0).expect("there are options");
-        self.taken.push((area, 20));
+        // Neighbours must not read as one word.
+        let spaced = Area { from: (area.from.0 - CHARACTER, area.from.1), to: (area.to.0 + CHARACTER, area.to.1) };
+        self.taken.push((spaced, 20));
         place
     }
 }

@@ -107,12 +107,12 @@ impl Lines {
         csv(lines)
     }
 
-    /// All that an axis must reach. An interval of few rounds can be vast, so it gets no more room than the points take.
+    /// All that an axis must reach. An interval of few rounds can be vast, so it gets limited room.
     fn reach(&self, of_point: fn(&Point) -> (f64, Option<[f64; 2]>), of_corner: fn(&(f64, f64)) -> f64) -> Vec<f64> {
         let mut values = Vec::from_iter(self.points().map(|point| of_point(point).0));
         values.extend(self.guides.iter().flat_map(|guide| &guide.corners).map(of_corner));
         let (least, most) = range(values.iter().copied()).unwrap_or_default();
-        let room = (most - least).max(0.25 * most.abs());
+        let room = if most == 0.0 { f64::INFINITY } else { (most - least).max(0.5 * most.abs()) };
         let ends = self.points().flat_map(|point| of_point(point).1).flatten();
         values.extend(ends.map(|end| end.clamp(least - room, most + room)));
         values
