@@ -17,6 +17,7 @@ pub mod policy;
 mod progress;
 pub mod settings;
 mod size;
+mod timings;
 
 mod formats;
 

@@ -38,7 +38,7 @@ named_enum!(
 #[serde(default)]
 pub struct Metrics {
     pub tokens: u64,
-    /// Greedy steps that skipped rows of the output head.
+    /// Greedy steps that skipped rows of the output head, or left them on the GPU.
     pub pruned_steps: u64,
     /// Time in the forward pass, apart from `read_wait_s`.
     pub compute_s: f64,
@@ -53,6 +53,8 @@ pub struct Metrics {
     pub hits: u64,
     /// Requests whose read began only when the router asked.
     pub misses: u64,
+    /// Those of the misses that the CPU computed for a GPU, and that were not read.
+    pub cpu_experts: u64,
     /// Requests for an expert that had been read, or was being read, on a guess.
     pub prefetch_used: u64,
     /// Guessed experts that were evicted unused, and the bytes read for them.

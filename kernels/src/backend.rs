@@ -59,8 +59,8 @@ pub trait Dense {
     /// What `router` would choose from `rms_norm(Residual) * norm`, or else from `Normed`. Changes no buffer and no route.
     fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>>;
 
-    /// `logit_scale * head × Normed` for at most [`crate::Capacity::LOGIT_ROWS`] rows. With `greedy` there is one, and
-    /// only its largest logit need be right.
+    /// `logit_scale * head × Normed` for at most [`crate::Capacity::LOGIT_ROWS`] rows. With `greedy`, only each
+    /// row's largest logit need be right.
     fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>>;
 
     /// A row of `width` values for each token.
@@ -107,7 +107,7 @@ impl Combination<'_> {
 
 pub struct Logits<'a> {
     pub values: &'a [f32],
-    /// Whether they were [pruned](crate::pruning), and all but the largest may be anywhere below it.
+    /// Whether they were [pruned](crate::pruning) or left on a GPU, so that all but a row's largest may be anywhere below it.
     pub is_pruned: bool,
 }
 
@@ -130,6 +130,11 @@ pub trait Experts {
     /// Runs the picked ones of `experts`, which are all in memory, and the shared expert.
     fn run_resident(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<()> {
         run_in_groups(self, experts, shared)
+    }
+
+    /// Takes some routed outputs from a [helper](crate::cpu::Helper). `outputs` has a row for each branch of the batch.
+    fn set_outputs(&mut self, _branches: &[u32], _outputs: &[f32]) -> Result<()> {
+        Err(Error("only a GPU takes experts' outputs from the CPU".into()))
     }
 
     fn combine(&mut self, combination: Combination) -> Result<()>;

@@ -36,6 +36,11 @@ named_enum!(
 );
 
 impl Activations {
+    /// Apple's GPUs have no instruction for 8-bit products.
+    pub fn best_on(device: Device) -> Activations {
+        if device == Device::Metal { Activations::F32 } else { Activations::Q8 }
+    }
+
     /// What weights of `format` are multiplied with.
     pub fn with(self, format: crate::Format) -> Activations {
         if format.is_quantized() { self } else { Activations::F32 }

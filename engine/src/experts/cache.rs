@@ -78,7 +78,7 @@ impl ExpertCache {
     }
 
     /// The `wanted` experts that are cached, and the others with the least valuable first.
-    fn split(&self, wanted: &[bool]) -> (Vec<Load>, Vec<usize>) {
+    pub fn split(&self, wanted: &[bool]) -> (Vec<Load>, Vec<usize>) {
         let mut present = Vec::new();
         let mut absent = wanted.to_vec();
         for (slot, &content) in self.contents.iter().enumerate() {

@@ -3,6 +3,7 @@
 mod accuracy;
 mod cache;
 mod health;
+mod hybrid;
 mod id;
 mod planner;
 mod reader;
@@ -11,6 +12,7 @@ mod runner;
 mod slots;
 pub mod source;
 mod store;
+mod throttle;
 pub mod tier;
 mod uploads;
 

@@ -136,6 +136,17 @@ impl Planner {
 
     /// Tells the policies of a layer's picks, plans their loads, and assumes that those happen.
     pub fn request(&mut self, layer: usize, rows: &[Row], routes: &Routes) -> Schedule {
+        self.request_but(layer, rows, routes, |_| Vec::new())
+    }
+
+    /// The same, without loads for those that `spare` chooses from the missed experts, the least valuable first.
+    pub fn request_but(
+        &mut self,
+        layer: usize,
+        rows: &[Row],
+        routes: &Routes,
+        spare: impl FnOnce(&[usize]) -> Vec<usize>,
+    ) -> Schedule {
         let index = layer - self.layers.start;
         let by_token = routes.picks.chunks(self.mixture.top_k).zip(routes.scores.chunks(self.mixture.experts));
         let batch = Vec::from_iter(self.reaching(layer, rows).zip(by_token).map(|(row, (picks, scores))| {
@@ -144,8 +155,10 @@ impl Planner {
         }));
         self.policy.observe(index, &batch);
         self.predictor.observe(index, &batch);
-        let needed = self.valued(layer).marks(routes.experts());
+        let mut needed = self.valued(layer).marks(routes.experts());
         self.accuracy.settle(layer, (batch.len() == 1).then_some(&needed));
+        let (_, missed) = self.caches[index].split(&needed);
+        spare(&missed).into_iter().for_each(|expert| needed[expert] = false);
         if let Some(steering) = &mut self.steering {
             steering.caches[index].schedule(&needed);
         }

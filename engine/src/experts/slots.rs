@@ -6,9 +6,9 @@ use particle_kernels::{Ffn, Memory};
 
 use super::cache::{Content, ExpertCache, Load};
 use super::reader::Read;
-use super::source::{ExpertId, Placement, Source};
+use super::source::{ExpertId, Placement, Source, check_spans};
 use crate::metrics::Metrics;
-use crate::{Error, Model, Result};
+use crate::{Model, Result};
 
 #[derive(Clone, Default)]
 pub struct Slot {
@@ -65,11 +65,7 @@ impl LayerSlots {
         let placement = Placement::of(model, &routed.experts[expert]);
         let ffn = placement.ffn(&routed.experts[expert], &self.memory, base);
         let extents = source.reads(id, placement);
-        // Each span becomes a `&mut` on a thread of its own.
-        let ends = extents.iter().flat_map(|extent| [extent.span.start, extent.span.end]);
-        if extents.is_empty() || !ends.chain([self.slot_bytes]).is_sorted() {
-            return Err(Error::Invalid("a source's reads of an expert must lie in its slot, one after another".into()));
-        }
+        check_spans(&extents, self.slot_bytes)?;
 
         if self.slots[slot].is_released {
             self.memory.hold(base..base + self.slot_bytes);

@@ -37,6 +37,15 @@ impl Extent {
     }
 }
 
+/// Each span becomes a `&mut` on a thread of its own, so none may overlap another or leave the slot.
+pub(super) fn check_spans(extents: &[Extent], slot_bytes: usize) -> Result<()> {
+    let ends = extents.iter().flat_map(|extent| [extent.span.start, extent.span.end]);
+    if extents.is_empty() || !ends.chain([slot_bytes]).is_sorted() {
+        return Err(Error::Invalid("a source's reads of an expert must lie in its slot, one after another".into()));
+    }
+    Ok(())
+}
+
 /// An expert as it lies in a slot.
 pub struct Placement {
     pub extents: Vec<Extent>,

@@ -11,17 +11,18 @@ use std::time::{Duration, Instant};
 
 use particle_kernels::grouping::{Job, Part};
 use particle_kernels::routing::Routes;
-use particle_kernels::{Backend, Ffn, Memory, Mixture};
+use particle_kernels::{Backend, Ffn, Memory, Shape};
 
 use super::cache::{Content, Load};
 use super::health::Health;
+use super::hybrid::Hybrid;
 use super::planner::{Planner, Row};
 use super::reader::{Priority, Read, Reader};
 use super::slots::LayerSlots;
 use super::source::{ExpertId, Placement, Source, Unchecked};
 use super::uploads::Uploads;
 use crate::metrics::Recorder;
-use crate::settings::Io;
+use crate::settings::{Count, Io};
 use crate::{Error, Model, Result, Settings};
 
 /// How often a wait for the disk looks at the cancel flag.
@@ -50,6 +51,9 @@ pub struct Store {
     pub(super) planner: Planner,
     /// For the layers from `model.config.dense_layers` on.
     layers: Vec<LayerSlots>,
+    hybrid: Option<Hybrid>,
+    /// Whether the slots are in a GPU's own memory.
+    pub has_bus: bool,
     deferred: bool,
     in_slots: Vec<Needed>,
     waiting: VecDeque<Needed>,
@@ -61,21 +65,31 @@ impl Store {
         model: Arc<Model>,
         source: Arc<dyn Source>,
         settings: &Settings,
-        mixture: Mixture,
+        shape: &Shape,
         room: Room,
         backend: &mut dyn Backend,
     ) -> Result<Store> {
         let layers = (model.routed_layers().zip(model.weights.routed()))
             .map(|(layer, routed)| LayerSlots::new(layer, room.slots, Placement::slot_bytes(&model, &routed.experts)))
             .collect::<Result<Vec<_>>>()?;
-        let source = match backend.keep_slots(&Vec::from_iter(layers.iter().map(|slots| slots.memory.clone())))? {
-            Some(bus) => Arc::new(Uploads::new(&model, source, bus, room.pinned_bytes)?),
-            None => source,
+        let bus = backend.keep_slots(&Vec::from_iter(layers.iter().map(|slots| slots.memory.clone())))?;
+        let has_bus = bus.is_some();
+        let (source, hybrid): (Arc<dyn Source>, _) = match bus {
+            Some(bus) => {
+                let uploads = Arc::new(Uploads::new(&model, settings, source, bus, room.pinned_bytes)?);
+                let slot = layers[0].memory.raw().as_ptr();
+                (uploads.clone(), Hybrid::new(model.clone(), settings, shape, backend.choice(), uploads, slot)?)
+            }
+            None => (source, None),
         };
+        let settings =
+            &Settings { prefetch: if hybrid.is_some() { Count(0) } else { settings.prefetch }, ..settings.clone() };
         Ok(Store {
             layers,
             reader: Reader::new(&source, settings.ssd_read_workers.0 * (1 + settings.copies().count()))?,
-            planner: Planner::new(settings, model.routed_layers(), mixture, room.slots)?,
+            planner: Planner::new(settings, model.routed_layers(), shape.mixture, room.slots)?,
+            hybrid,
+            has_bus,
             deferred: settings.deferred_decode,
             in_slots: Vec::new(),
             waiting: VecDeque::new(),
@@ -88,6 +102,11 @@ impl Store {
     /// The memory of each layer's slots.
     pub fn memories(&self) -> impl Iterator<Item = &Memory> {
         self.layers.iter().map(|slots| &*slots.memory)
+    }
+
+    /// The share of missed experts that the CPU computes for a GPU.
+    pub fn cpu_share(&self) -> f32 {
+        self.hybrid.as_ref().map_or(0.0, |hybrid| hybrid.share)
     }
 
     pub fn io(&self) -> Io {
@@ -166,7 +185,12 @@ impl Store {
     pub fn request(&mut self, layer: usize, rows: &[Row], routes: &Routes, recorder: &mut Recorder) -> Result<()> {
         self.collect(Duration::ZERO, recorder)?;
         self.revise_guesses(layer, &routes.experts(), Priority::Demand, recorder)?;
-        let schedule = self.planner.request(layer, rows, routes);
+        let for_cpu = |missed: &[usize]| {
+            let taken = self.hybrid.as_mut().map_or_default(|hybrid| hybrid.take(layer, rows, missed));
+            recorder.metrics.misses += taken.len() as u64;
+            taken
+        };
+        let schedule = self.planner.request_but(layer, rows, routes, for_cpu);
         let slots = &mut self.layer(layer).slots;
         let guessed = schedule.hits.iter().filter(|hit| slots[hit.slot].guess.take().is_some()).count();
         recorder.metrics.prefetch_used += guessed as u64;
@@ -234,6 +258,7 @@ impl Store {
         recorder: &mut Recorder,
     ) -> Result<()> {
         let mut shared = shared.map(|ffn| Job { expert: None, ffn, part: Part::Whole, tokens: backend.tokens() });
+        self.hybrid.iter_mut().try_for_each(|hybrid| hybrid.begin(backend))?;
         while shared.is_some() || !self.in_slots.is_empty() || !self.waiting.is_empty() {
             if cancel.load(Ordering::Relaxed) {
                 return Err(Error::Cancelled);
@@ -244,7 +269,9 @@ impl Store {
             let mut ready = Vec::from_iter(self.in_slots.iter().filter_map(|needed| needed.job(slots)).chain(shared));
             let is_reading = self.in_slots.iter().any(|needed| slots.slots[needed.load.slot].pending > 0);
             if ready.is_empty() || is_reading && !self.deferred {
-                self.wait(layer, recorder)?;
+                if !self.help(layer, backend, recorder)? {
+                    self.wait(layer, recorder)?;
+                }
                 continue;
             }
 
@@ -265,7 +292,13 @@ impl Store {
                 matches!(part, None | Some(Part::GateUp))
             });
         }
-        Ok(())
+        self.help(layer, backend, recorder).map(drop)
+    }
+
+    /// Has the CPU compute its share, and returns whether it had any left.
+    fn help(&mut self, layer: usize, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<bool> {
+        let Some(hybrid) = self.hybrid.as_mut().filter(|hybrid| !hybrid.taken.is_empty()) else { return Ok(false) };
+        hybrid.run(layer, backend, &mut recorder.metrics).map(|()| true)
     }
 
     /// Drops queued reads and waits for those in flight. Afterwards every slot holds a whole expert or none.

@@ -1,26 +1,28 @@
 //! Fills slots that lie in a GPU's own memory: from experts pinned in the host, or from their source by way of it.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use particle_kernels::{Bus, Memory, parallel};
+use particle_kernels::{Bus, Ffn, Memory, parallel};
 
 use super::health::Health;
-use super::source::{ExpertId, Extent, Placement, Source};
+use super::source::{ExpertId, Extent, Placement, Source, check_spans};
+use super::throttle::Throttle;
 use crate::settings::Io;
-use crate::{Model, Result};
+use crate::{Model, Result, Settings};
 
 /// What metrics count the bytes of pinned experts under.
 const PINNED: &str = "host-memory";
+const THROTTLED: &str = "host-memory (emulated rate)";
 /// Memory is pinned in blocks, since a system such as WSL may give only a part of what is asked.
 const BLOCK_BYTES: usize = 256 << 20;
 
 pub struct Uploads {
     source: Arc<dyn Source>,
     bus: Arc<dyn Bus>,
-    /// Where in the host's memory an expert's span of a slot starts.
-    places: HashMap<(ExpertId, Range<usize>), (Arc<Memory>, usize)>,
+    throttle: Throttle,
+    /// The experts in the host's memory. Each lies as in a slot, from this offset on.
+    places: HashMap<ExpertId, (Arc<Memory>, usize)>,
     /// Idle buffers of the largest slot's size, pinned if that is possible. There are never more than read workers.
     staging: Mutex<Vec<Arc<Memory>>>,
     slot_bytes: usize,
@@ -28,33 +30,39 @@ pub struct Uploads {
 
 impl Uploads {
     /// Reads and pins up to `room` bytes of experts, the same number from each layer.
-    pub fn new(model: &Model, source: Arc<dyn Source>, bus: Arc<dyn Bus>, room: usize) -> Result<Uploads> {
+    pub fn new(
+        model: &Model,
+        settings: &Settings,
+        source: Arc<dyn Source>,
+        bus: Arc<dyn Bus>,
+        room: usize,
+    ) -> Result<Uploads> {
         let layers: Vec<_> = model.routed_layers().zip(model.weights.routed()).collect();
-        let reads = (0..model.config.shape.mixture.experts).flat_map(|expert| {
+        let all = (0..model.config.shape.mixture.experts).flat_map(|expert| {
             layers.iter().map(move |&(layer, routed)| {
                 (ExpertId { layer, expert }, Placement::of(model, &routed.experts[expert]))
             })
         });
-        let mut extents = Vec::new();
+        let mut held = Vec::new();
         let mut end = 0;
-        for (id, placement) in reads.take_while(|_| room > 0) {
-            for extent in source.reads(id, placement) {
-                if end + extent.span.len() <= room {
-                    let start = end;
-                    end += extent.span.len();
-                    extents.push((id, start, extent));
-                }
+        for (id, placement) in all.take_while(|_| room > 0) {
+            let extents = source.reads(id, placement);
+            let span = end..end + extents.iter().map(|extent| extent.span.end).max().unwrap_or(0);
+            if span.end <= room {
+                end = span.end;
+                held.push((id, span, extents));
             }
         }
         let mut places = HashMap::new();
         let mut pieces = Vec::new();
         let mut blocks = Vec::new();
-        for extents in extents.chunk_by(|a, b| a.1 / BLOCK_BYTES == b.1 / BLOCK_BYTES) {
-            let block = Memory::zeroed(extents.iter().map(|(.., extent)| extent.span.len()).sum())?;
-            for (id, start, extent) in extents {
-                let start = start - extents[0].1;
-                places.insert((*id, extent.span.clone()), (block.clone(), start));
-                pieces.push((*id, block.clone(), start, extent));
+        for held in held.chunk_by(|a, b| a.1.start / BLOCK_BYTES == b.1.start / BLOCK_BYTES) {
+            let block = Memory::zeroed(held.iter().map(|(_, span, _)| span.len()).sum())?;
+            for (id, span, extents) in held {
+                let base = span.start - held[0].1.start;
+                places.insert(*id, (block.clone(), base));
+                check_spans(extents, span.len())?;
+                pieces.extend(extents.iter().map(|extent| (*id, block.clone(), base + extent.span.start, extent)));
             }
             blocks.push(block);
         }
@@ -72,7 +80,24 @@ impl Uploads {
         }
         let slot_bytes =
             layers.iter().map(|(_, routed)| Placement::slot_bytes(model, &routed.experts)).max().unwrap_or(0);
-        Ok(Uploads { source, bus, places, staging: Mutex::default(), slot_bytes })
+        let throttle = Throttle::new(settings.emulated_bus_mbps.0);
+        Ok(Uploads { source, bus, throttle, places, staging: Mutex::default(), slot_bytes })
+    }
+
+    pub fn holds(&self, id: ExpertId) -> bool {
+        self.places.contains_key(&id)
+    }
+
+    /// The expert's matrices, if they are in the host's memory.
+    pub fn in_host(&self, model: &Model, id: ExpertId) -> Option<Ffn> {
+        let (block, base) = self.places.get(&id)?;
+        let expert = &model.weights.layers[id.layer].feed_forward.routed.as_ref()?.experts[id.expert];
+        Some(Placement::of(model, expert).ffn(expert, block, *base))
+    }
+
+    /// See [`Bus::send`].
+    pub fn send(&self, bytes: &[u8], slot: *const u8) -> Result<()> {
+        Ok(self.throttle.read(bytes.len(), || self.bus.send(bytes, slot))?)
     }
 
     fn read_staged(&self, id: ExpertId, extent: &Extent, slot: *const u8) -> Result<&'static str> {
@@ -84,8 +109,7 @@ impl Uploads {
         };
         // SAFETY: this thread has the buffer to itself until it puts it back.
         let bytes = unsafe { buffer.bytes_mut(0..extent.span.len()) };
-        let outcome =
-            self.source.read(id, extent, bytes).and_then(|name| Ok(self.bus.send(bytes, slot).map(|()| name)?));
+        let outcome = self.source.read(id, extent, bytes).and_then(|name| self.send(bytes, slot).map(|()| name));
         idle().push(buffer);
         outcome
     }
@@ -96,11 +120,12 @@ impl Source for Uploads {
     fn read(&self, id: ExpertId, extent: &Extent, out: &mut [u8]) -> Result<&'static str> {
         if self.source.parks() {
             let name = self.source.read(id, extent, out)?;
-            return Ok(self.bus.send(out, out.as_ptr()).map(|()| name)?);
+            return self.send(out, out.as_ptr()).map(|()| name);
         }
-        match self.places.get(&(id, extent.span.clone())) {
-            Some((block, start)) => {
-                Ok(self.bus.send(block.bytes(*start..start + out.len()), out.as_ptr()).map(|()| PINNED)?)
+        match self.places.get(&id) {
+            Some((block, base)) => {
+                let bytes = block.bytes(base + extent.span.start..base + extent.span.end);
+                self.send(bytes, out.as_ptr()).map(|()| if self.throttle.is_on() { THROTTLED } else { PINNED })
             }
             None => self.read_staged(id, extent, out.as_ptr()),
         }

@@ -9,6 +9,7 @@ mod non_finite;
 mod pages;
 mod pass;
 mod plan;
+mod race;
 mod report;
 mod saved;
 mod segment;

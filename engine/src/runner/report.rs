@@ -68,6 +68,7 @@ impl Runner {
         let is_used = |name: &str| {
             KERNELS.contains(&name)
                 || (self.plan.device != Device::Cpu && name == "deferred-decode")
+                || (store.is_some_and(|store| store.has_bus) && ["cpu-share", "emulated-bus-mbps"].contains(&name))
                 || (store.is_some() && STREAMING.contains(&name))
         };
         let mut actual = self.backend.fallbacks();

@@ -9,11 +9,12 @@ use super::load::load;
 use super::monitor::Monitor;
 use super::pages::Pages;
 use super::plan::shape;
+use super::race::race;
 use super::segment::{Phase, Segment};
 use super::steps::Runner;
 use crate::experts::source::Source;
 use crate::experts::{ExpertRunner, Room, Store, tier};
-use crate::settings::{Count, Name};
+use crate::settings::{Count, Fraction, Name};
 use crate::{Model, Result, Settings};
 
 impl Runner {
@@ -30,11 +31,12 @@ impl Runner {
         source: impl FnOnce(&Model) -> Result<Arc<dyn Source>>,
     ) -> Result<Runner> {
         let shape = shape(&model, settings)?;
+        race(&model, settings)?;
         let (plan, lease) = Lease::plan(&model, settings)?;
-        let mut backend = registry::open(plan.device, &shape, plan.capacity(), &settings.choice())?;
+        let mut backend = registry::open(plan.device, &shape, plan.capacity(), &settings.choice(plan.device))?;
         let stream = |slots| {
             let room = Room { slots, pinned_bytes: plan.pinned as usize };
-            Store::new(model.clone(), source(&model)?, settings, shape.mixture, room, &mut *backend)
+            Store::new(model.clone(), source(&model)?, settings, &shape, room, &mut *backend)
         };
         let store = plan.slots.map(stream).transpose()?;
         let experts = model.weights.experts().filter(|_| store.is_none());
@@ -46,7 +48,10 @@ impl Runner {
         resident.into_iter().try_for_each(|weights| backend.keep(weights))?;
 
         let choice = backend.choice();
+        let cpu_share = store.as_ref().map_or(0.0, Store::cpu_share);
         let settings = Settings {
+            cpu_share: Some(Fraction(cpu_share)),
+            prefetch: if cpu_share > 0.0 { Count(0) } else { settings.prefetch },
             expert_cache_slots: plan.slots.map(Count),
             prefill_chunk: Some(Count(plan.batch)),
             threads: Some(Count(choice.threads)),

@@ -200,7 +200,9 @@ impl Runner {
             (end - segment.logits..end).map(move |position| (index, position))
         });
         let wanted = Vec::from_iter(wanted);
-        let greedy = matches!(wanted[..], [(only, _)] if segments[only].greedy);
+        // The CPU reads the head once for all rows, so pruning pays only for a single one.
+        let greedy = wanted.iter().all(|&(index, _)| segments[index].greedy)
+            && (wanted.len() == 1 || self.plan.device != Device::Cpu);
         for (first, places) in (0..).step_by(Capacity::LOGIT_ROWS).zip(wanted.chunks(Capacity::LOGIT_ROWS)) {
             let rows = self.head(first..first + places.len(), greedy)?;
             for (&(segment, position), logits) in places.iter().zip(rows.chunks(rows.len() / places.len())) {
@@ -214,7 +216,12 @@ impl Runner {
     pub(super) fn head(&mut self, rows: Range<usize>, greedy: bool) -> Result<&[f32]> {
         let recorder = &mut self.monitor.recorder;
         recorder.start_lap();
-        let logits = self.backend.logits(&self.model.weights.head, rows, greedy && self.plan.coarse_head > 0)?;
+        let may_prune = match self.plan.device {
+            Device::Cpu => self.plan.coarse_head > 0,
+            // A cap can make a lower logit equal to the largest.
+            _ => self.settings.prune_head && self.model.config.logit_cap.is_none(),
+        };
+        let logits = self.backend.logits(&self.model.weights.head, rows, greedy && may_prune)?;
         recorder.metrics.pruned_steps += u64::from(logits.is_pruned);
         let mut values = logits.values;
         if let Some(cap) = self.model.config.logit_cap {

@@ -112,8 +112,8 @@ macro_rules! settings {
 settings! {
     /// Where the arithmetic runs
     "backend" backend: Option<Device> = None;
-    /// What quantized weights are multiplied with
-    "activations" activations: Activations = Activations::Q8;
+    /// What quantized weights are multiplied with; auto is f32 on Metal, and otherwise q8
+    "activations" activations: Option<Activations> = None;
     /// Kernel of the attention projections, the routers and the output head
     "projection" projection: Option<Name<Projection>> = None;
     /// Kernel of the expert, shared and dense FFNs
@@ -128,12 +128,14 @@ settings! {
     "grouping" grouping: Option<Name<Grouping>> = None;
     /// Compute what is ready while the rest is being read, and queue a GPU's work without waiting for each operation
     "deferred-decode" deferred_decode: bool = true;
-    /// Let greedy replies skip the rows of the output head that cannot win; it changes the speed and never the tokens
+    /// Let greedy replies skip the logits that cannot win, or leave them on the GPU; it changes the speed and never the tokens
     "prune-head" prune_head: bool = true;
     /// Ceiling on the process's whole footprint, such as 6GiB; auto is what the machine has free
     "memory" memory: Option<Size> = None;
     /// Ceiling on GPU memory, the driver's share included; auto is what the GPU has free
     "gpu-memory" gpu_memory: Option<Size> = None;
+    /// On CUDA, the share of a step's missed experts that the CPU computes in place of an upload; auto measures it
+    "cpu-share" cpu_share: Option<Fraction> = Some(Fraction(0.0));
     /// Experts cached in each layer, from the model's top-k up; auto is as many as the memory allows
     "expert-cache-slots" expert_cache_slots: Option<Count<1, 65536>> = None;
     /// Which cached expert makes room for a new one
@@ -160,6 +162,8 @@ settings! {
     "no-ssd-cache" no_ssd_cache: bool = false;
     /// Emulate a slow disk: limit expert reads from the model to this many MB/s, such as 17 for an SD card; 0 is off
     "emulated-origin-mbps" emulated_origin_mbps: Count<0, 100_000> = Count(0);
+    /// Emulate a slow bus: limit uploads of experts to a CUDA GPU to this many MB/s; 0 is off
+    "emulated-bus-mbps" emulated_bus_mbps: Count<0, 100_000> = Count(0);
     /// Prompt tokens that go through the layers together
     "prefill-chunk" prefill_chunk: Option<Count<1, 65536>> = None;
     /// Number format of the KV cache
@@ -198,20 +202,20 @@ impl Settings {
             routing: choice.routing.map(Name::new),
             grouped_experts: choice.grouping != Some(Choice::UNGROUPED),
             grouping: choice.grouping.map(Name::new),
-            activations: choice.activations,
+            activations: Some(choice.activations),
             kv_type: choice.kv_type,
             ..self
         }
     }
 
-    pub(crate) fn choice(&self) -> Choice {
+    pub(crate) fn choice(&self, device: Device) -> Choice {
         Choice {
             projection: self.projection.map(Name::get),
             ffn: self.ffn_vector.map(Name::get),
             attention: self.attention.map(Name::get),
             routing: self.routing.map(Name::get),
             grouping: if self.grouped_experts { self.grouping.map(Name::get) } else { Some(Choice::UNGROUPED) },
-            activations: self.activations,
+            activations: self.activations.unwrap_or(Activations::best_on(device)),
             kv_type: self.kv_type,
             isa: self.isa.map(Name::get),
             threads: self.threads.map_or_else(crate::os::machine::cores, |threads| threads.0),
@@ -227,6 +231,7 @@ impl Settings {
                 let (backend, choice) =
                     if on { (Some(Device::Cpu), Choice::reference(1)) } else { (None, Choice::fastest(1)) };
                 *self = self.clone().with_kernels(backend, &choice);
+                self.activations.take_if(|_| !on);
             })
         } else {
             let near = || suggest(&key, SETTINGS.iter().map(|setting| setting.name));
@@ -255,6 +260,11 @@ impl Settings {
     /// Whether the picks, and so the logits, depend on what is cached.
     pub fn steers(&self) -> bool {
         self.route_policy.get() != EXACT
+    }
+
+    /// Whether the logits' bits do, so that several tokens in a batch may give other bits than one at a time.
+    pub fn depends_on_cache(&self) -> bool {
+        self.steers() || self.cpu_share != Some(Fraction(0.0))
     }
 
     pub(crate) fn copies(&self) -> impl Iterator<Item = PathBuf> {
@@ -301,7 +311,7 @@ mod tests {
 
     #[test]
     fn the_later_of_the_two_names_for_grouping_holds() {
-        let grouping = |pairs| applied(pairs).unwrap().choice().grouping;
+        let grouping = |pairs| applied(pairs).unwrap().choice(Device::Cpu).grouping;
         assert_eq!(grouping(&[("grouping", "waves"), ("grouped-experts", "false")]), Some("single"));
         assert_eq!(grouping(&[("grouped-experts", "false"), ("grouping", "waves")]), Some("waves"));
         assert_eq!(grouping(&[("reference", "true"), ("grouped-experts", "true")]), None);

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 
-use particle_engine::bench::Bench;
+use particle_engine::bench::{Bench, argmax};
 use particle_engine::synth::Preset;
-use particle_engine::{Error, Model, Phase, Segment, Session, tokens};
+use particle_engine::{Error, Model, Output, Phase, Segment, Session, tokens};
 use particle_kernels::gpu::emulator;
 use particle_kernels::{Device, PAGE, registry};
 
@@ -201,5 +201,61 @@ fn a_streamed_prompt_on_metal_borrows_slots_and_keeps_its_bits() {
         assert!(streamed.plan().slots_lent_to(66, 1) > 0, "{:?}", streamed.plan());
         let pass = |session: &mut Session| pass_of(session, Bench::new(66, 2)).unwrap();
         assert!(pass(&mut streamed) == pass(&mut gpu.session("max-context=68")));
+    }
+}
+
+#[test]
+fn greedy_steps_of_several_sequences_pick_what_all_logits_would() {
+    for gpu in gpus() {
+        let mut runner = gpu.session("");
+        let mut winners = |greedy| {
+            let mut sequences = [(); 3].map(|()| runner.sequence());
+            let tokens = [[5], [6], [7]];
+            let segment = |(sequence, tokens)| Segment { greedy, ..Segment::new(sequence, tokens) };
+            let mut segments = Vec::from_iter(sequences.iter_mut().zip(tokens.iter().map(|it| &it[..])).map(segment));
+            let mut winners = Vec::new();
+            let note = |Output { logits, .. }: Output| winners.push((argmax(logits), logits[argmax(logits) as usize]));
+            runner.step(&mut segments, note).unwrap();
+            (winners, runner.take_metrics().pruned_steps)
+        };
+        let (expected, pruned) = winners(false);
+        assert_eq!((pruned, winners(true)), (0, (expected, 1)), "{}", gpu.device);
+    }
+}
+
+#[test]
+fn the_cpu_takes_its_share_of_missed_experts_and_a_run_repeats_bit_for_bit() {
+    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+        let run = |text: &str| {
+            let open = || gpu.session(&format!("backend=cuda activations=f32 kv-type=f32 {text}"));
+            let mut session = if gpu.is_emulated { emulator::standing_in_for_cuda(open) } else { open() };
+            let tokens = tokens::default_stream(session.model(), gpu.sized(40, 8));
+            let (pair, rest) = tokens.split_at(2);
+            let batches = [pair].into_iter().chain(rest.chunks(1));
+            let logits = Vec::from_iter(batches.flat_map(|tokens| bits(session.feed(tokens).unwrap())));
+            (logits, session.take_metrics(), session.settings().cpu_share.unwrap().0)
+        };
+        let (resident, ..) = run("");
+        let (uploaded, metrics, _) = run("expert-cache-slots=6 prefetch=0");
+        assert!(uploaded == resident && metrics.cpu_experts == 0);
+
+        let (shared, half, _) = run("expert-cache-slots=6 cpu-share=0.5");
+        assert!(half.cpu_experts * 2 >= half.misses && half.cpu_experts < half.misses, "{half:?}");
+        assert!(half.expert_bytes() < metrics.expert_bytes());
+        assert!(shared != resident && largest_error(&resident, &shared) < 1e-3);
+        for change in ["threads=1 ssd-read-workers=1", "deferred-decode=false emulated-bus-mbps=20"] {
+            assert!(run(&format!("expert-cache-slots=6 cpu-share=0.5 {change}")).0 == shared, "{change}");
+        }
+
+        let (measured, _, share) = run("expert-cache-slots=6 cpu-share=auto emulated-bus-mbps=20");
+        assert!(share < 1.0 && run(&format!("expert-cache-slots=6 cpu-share={share}")).0 == measured);
+    }
+}
+
+#[test]
+fn auto_leaves_a_metal_that_is_slower_than_the_cpu_unless_a_kernel_needs_it() {
+    for gpu in gpus().iter().filter(|gpu| gpu.is_emulated) {
+        assert_eq!(gpu.session("backend=auto").plan().device, Device::Cpu);
+        assert_eq!(gpu.session("backend=auto routing=device").plan().device, Device::Metal);
     }
 }

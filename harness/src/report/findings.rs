@@ -239,6 +239,9 @@ fn about(figures: &Figures, baseline: &Figures) -> Vec<String> {
     if let Some(rate) = reported["settings"]["emulated-origin-mbps"].as_str().filter(|&rate| rate != "0") {
         warnings.push(format!("the model's disk was emulated, by limiting expert reads to {rate} MB/s"));
     }
+    if let Some(rate) = reported["kernels"]["emulated-bus-mbps"].as_str().filter(|&rate| rate != "0") {
+        warnings.push(format!("the GPU's bus was emulated, by limiting uploads of experts to {rate} MB/s"));
+    }
     let kernels = reported["kernels"].as_object().into_iter().flatten();
     for (key, used) in kernels.filter_map(|(key, used)| Some((key, used.as_str()?))) {
         if let Some(asked) = reported["settings"][key].as_str().filter(|&asked| asked != used) {
@@ -274,6 +277,7 @@ fn in_effect(reported: &Value) -> BTreeMap<&str, &Value> {
         "prune-head" => reported["decode"]["pruned_steps"] == 0,
         "cache-bias" | "drop-below" => reported["kernels"]["route-policy"].as_str().is_none_or(|name| name == "exact"),
         "route-policy" => is_resident,
+        "cpu-share" | "emulated-bus-mbps" => reported["kernels"][key].is_null(),
         // A GPU lists `deferred-decode` among its kernels, streamed or not.
         _ => {
             is_resident && reported["kernels"][key].is_null() && STREAMING.iter().any(|prefix| key.starts_with(prefix))

@@ -126,9 +126,7 @@ impl<'a> Figures<'a> {
                 let prompt_s =
                     || Some(record.plan.workload.tokens(Phase::Prefill) as f64 / pass.bench.speed(Phase::Prefill)?);
                 let told = pass.bench.details.get("start_to_token_s").and_then(Value::as_f64);
-                told.or_else(|| {
-                    Some(pass.bench.load_s? + prompt_s()?).filter(|_| reported["median_first_token_s"].is_null())
-                })
+                told.or_else(|| reported["median_first_token_s"].is_null().then_some(pass.bench.load_s? + prompt_s()?))
             }),
             token_latency_ms: Percentiles::of(passes.iter().flat_map(|pass| &pass.bench.step_s).map(|s| s * 1e3)),
             // Sequences share some of what they read.

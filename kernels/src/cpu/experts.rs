@@ -163,6 +163,11 @@ impl Ffns {
         });
     }
 
+    /// A row for each pick.
+    pub fn routed_outputs(&self) -> &[f32] {
+        &self.routed.output
+    }
+
     pub fn release(&mut self) {
         for branches in [&mut self.routed, &mut self.shared] {
             branches.hidden.release();

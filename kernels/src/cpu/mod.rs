@@ -3,6 +3,7 @@
 mod attention;
 mod buffers;
 mod experts;
+mod helper;
 mod products;
 mod recurrent;
 
@@ -26,6 +27,7 @@ use crate::{
 use attention::{Attender, Work};
 use buffers::{Buffers, MapJob};
 use experts::{Ffns, Input};
+pub use helper::Helper;
 use products::{Kernel, Multiplier, Product, Then, Threads};
 use recurrent::Recurrent;
 
@@ -280,7 +282,7 @@ impl Dense for Cpu {
         self.formats.note(head.format);
         let len = rows.len() * head.rows;
         let mut is_pruned = false;
-        if greedy {
+        if greedy && rows.len() == 1 {
             is_pruned = self.greedy_logits(head, rows.start);
         } else {
             self.all_logits(head, rows);

@@ -42,7 +42,13 @@ structs! {
         expert_scales: Address,
     }
 
-    /// product.h
+    /// list.cu
+    ListArguments { picks: Address, table: Address, tiles: Address, order: Address, branches: u64 }
+
+    /// largest.cu
+    LargestArguments { values: Address, winners: Address, length: u64 }
+
+    /// tile.h
     Tile { weights: Address, up: Address, bias: Address, up_bias: Address, first: u32, count: u32 }
 
     /// route.cu

@@ -7,14 +7,14 @@ use super::arguments::after;
 use super::buffers::Buffers;
 use super::pages::SLAB_PAGES;
 use super::products::{Product, Role, Then, Tiles};
-use super::state::{Fetched, Form, Gpu, Input, Ran, TensorUse};
+use super::state::{Fetched, Form, Gpu, Ran, TensorUse};
 use super::step::Step;
 use crate::backend::run_in_groups;
 use crate::grouping::{Grouper, Job, Part, Split, check_jobs};
 use crate::routing::Routes;
 use crate::{
     Attention, Backend, Batch, Buffer, Bus, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, DeviceTime,
-    Experts, Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
+    Error, Experts, Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
 };
 
 impl Dense for Gpu {
@@ -24,7 +24,7 @@ impl Dense for Gpu {
         self.weights.place(&mut *self.queue.driver)?;
         self.batch = batch;
         self.awaiting_down = None;
-        self.queue.recurs = self.is_one_step();
+        self.queue.recurs = !self.batch.is_prefill;
         self.write(Buffer::Residual, embeddings)?;
         self.step.upload(&mut self.queue, &self.batch, &self.ropes, &self.pages)
     }
@@ -96,16 +96,8 @@ impl Dense for Gpu {
         Ok(self.early_routes(norm, router)?.picks)
     }
 
-    fn logits(&mut self, head: &Matrix, rows: Range<usize>, _: bool) -> Result<Logits<'_>> {
-        let normed = self.input(Buffer::Normed);
-        let input =
-            Input { address: after(normed.address, rows.start * self.shape.hidden), tokens: rows.len(), ..normed };
-        let linear = head.clone().into();
-        self.multiply(Product {
-            scale: self.shape.logit_scale,
-            ..self.linear(Role::Head, &linear, input, self.queue.inbox())?
-        })?;
-        Ok(Logits { values: self.queue.receive(rows.len() * head.rows)?, is_pruned: false })
+    fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>> {
+        self.head(head, rows, greedy)
     }
 
     fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]> {
@@ -142,11 +134,26 @@ impl Experts for Gpu {
             self.run_half(&Vec::from_iter(jobs.iter().copied().filter(has_half)), half)?;
         }
         // The host may now wait for a read, or list a large batch's next layer, while the GPU works.
-        if self.is_streaming || self.batch.tokens() > 1 { self.queue.submit() } else { Ok(()) }
+        if self.is_streaming || self.batch.is_prefill { self.queue.submit() } else { Ok(()) }
     }
 
     fn run_resident(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<()> {
-        if self.fused_gate_up(experts, shared)? { Ok(()) } else { run_in_groups(self, experts, shared) }
+        match self.table(experts, shared)? {
+            Some(table) if table.can_fuse && self.batch.tokens() == 1 => self.fused_gate_up(table, shared),
+            Some(table) => self.run_routed(&table, shared),
+            None => run_in_groups(self, experts, shared),
+        }
+    }
+
+    fn set_outputs(&mut self, branches: &[u32], outputs: &[f32]) -> Result<()> {
+        let hidden = self.shape.hidden;
+        let rows = self.batch.tokens() * self.shape.mixture.top_k;
+        branches.iter().try_for_each(|&branch| {
+            let start = branch as usize * hidden;
+            let row = outputs.get(start..start + hidden).filter(|_| (branch as usize) < rows);
+            let row = row.ok_or_else(|| Error(format!("the batch has no branch {branch}")))?;
+            self.queue.upload(row, after(self.buffers.routed.output, start))
+        })
     }
 
     fn combine(&mut self, combination: Combination) -> Result<()> {

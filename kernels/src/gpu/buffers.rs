@@ -56,6 +56,8 @@ pub struct Buffers {
     pub list: Address,
     /// Where each layer's resident experts are: a tile for each one's gate and up, then one for each down.
     pub tables: Address,
+    /// Those of greedy steps, which stay on the GPU.
+    pub logits: Address,
     pub base: Address,
     pub bytes: u64,
 }
@@ -99,6 +101,7 @@ impl Buffers {
             shared: Branches { hidden: take(batch * shape.shared_width), output: take(batch * hidden) },
             list: take(words::<Tile>(branches) + branches),
             tables: take(shape.layers * table_words(shape)),
+            logits: take(Capacity::LOGIT_ROWS * shape.vocabulary),
             base,
             bytes: end - base,
         }

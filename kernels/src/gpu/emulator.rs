@@ -1,6 +1,7 @@
 //! A driver that needs no GPU. It compiles the Metal side with clang against stand_in/metal_stdlib and runs it on an
 //! x86-64 CPU, or it only compiles the CUDA side.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::process::Command;
@@ -13,7 +14,7 @@ use crate::gpu::cuda::compiler;
 use crate::gpu::cuda::nvrtc::{Nvrtc, Target};
 use crate::gpu::driver::{Address, Arguments, Driver, Launch, Room, Traits};
 use crate::parallel::in_parallel;
-use crate::{Device, Error, Matrix, Memory, Result};
+use crate::{Bus, Device, Error, Matrix, Memory, Result};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/stand_in");
 
@@ -36,6 +37,41 @@ pub fn stand_in_for_metal() -> bool {
 
 pub(super) fn stands_in() -> bool {
     STANDS_IN.load(Ordering::Relaxed)
+}
+
+thread_local! {
+    static STANDS_IN_FOR_CUDA: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A `cuda` back end that `open` starts runs the Metal side's kernels, with slots that only a bus can fill.
+pub fn standing_in_for_cuda<T>(open: impl FnOnce() -> T) -> T {
+    STANDS_IN_FOR_CUDA.set(true);
+    let opened = open();
+    STANDS_IN_FOR_CUDA.set(false);
+    opened
+}
+
+pub(super) fn stands_in_for_cuda() -> bool {
+    STANDS_IN_FOR_CUDA.get()
+}
+
+/// The host's slots, each with the copy that kernels read.
+#[derive(Default)]
+struct Mirrors(Mutex<Vec<[Arc<Memory>; 2]>>);
+
+impl Bus for Mirrors {
+    fn pin(&self, _: &Arc<Memory>) -> Result<()> {
+        Ok(())
+    }
+
+    fn send(&self, bytes: &[u8], to: *const u8) -> Result<()> {
+        let mirrors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let start_in = |slots: &Memory| to.addr().wrapping_sub(slots.raw().as_ptr().addr());
+        let [slots, copy] = mirrors.iter().find(|[slots, _]| start_in(slots) < slots.raw().len()).expect("a slot");
+        // SAFETY: the caller vouches that no kernel uses that part.
+        unsafe { copy.bytes_mut(start_in(slots)..start_in(slots) + bytes.len()) }.copy_from_slice(bytes);
+        Ok(())
+    }
 }
 
 fn compile(source: &str) -> Result<Library> {
@@ -69,11 +105,17 @@ pub struct Emulator {
     memories: Vec<Arc<Memory>>,
     /// Launches run only when the host waits, which is the latest that a GPU could run them.
     queued: Vec<Launch>,
+    /// `None` if it works in the host's memory.
+    mirrors: Option<Arc<Mirrors>>,
 }
 
 impl Emulator {
     pub fn boxed(architecture: Option<i32>) -> Box<dyn Driver> {
         Box::new(Emulator { architecture, ..Emulator::default() })
+    }
+
+    pub(super) fn with_own_memory() -> Box<dyn Driver> {
+        Box::new(Emulator { mirrors: Some(Arc::default()), ..Emulator::default() })
     }
 }
 
@@ -91,7 +133,7 @@ impl Driver for Emulator {
     }
 
     fn room(&self) -> Result<Room> {
-        Ok(Room { free: 8 << 30, is_host_memory: true })
+        Ok(Room { free: 8 << 30, is_host_memory: self.mirrors.is_none() })
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Address> {
@@ -111,7 +153,16 @@ impl Driver for Emulator {
     }
 
     fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address> {
-        Ok(self.share(memory)? + span.start as Address)
+        let mut seen = memory.clone();
+        if let Some(mirrors) = &self.mirrors {
+            seen = Memory::zeroed(memory.raw().len())?;
+            mirrors.0.lock().unwrap_or_else(PoisonError::into_inner).push([memory.clone(), seen.clone()]);
+        }
+        Ok(self.share(&seen)? + span.start as Address)
+    }
+
+    fn bus(&self) -> Option<Arc<dyn Bus>> {
+        self.mirrors.clone().map(|mirrors| mirrors as _)
     }
 
     /// An allocation is unmapped, so that a later use of it is a crash.

@@ -1,9 +1,11 @@
-//! FFNs: experts that the host lists, and the fused decode path, in which the kernels pick them.
+//! FFNs. The host lists a prompt's experts, and those that are streamed. A decode step's resident experts are listed by a
+//! kernel, or for one token picked by the fused kernels themselves.
 
 use super::arguments::{CombineArguments, ProductArguments, Tile, after, words};
 use super::buffers::{Branches, table_words};
+use super::driver::Address;
 use super::kernel::{Kernel, Program};
-use super::products::{Pair, Product, Role, Then, TileKind, Tiles, input_macros};
+use super::products::{MOST_BRANCHES, Pair, Product, Role, Then, TileKind, Tiles, input_macros};
 use super::state::{Fetched, Gpu, Input, InputKind, Table};
 use super::tiling::Tiling;
 use crate::grouping::{Job, Part};
@@ -79,9 +81,13 @@ impl Gpu {
         self.queue.launch(Kernel::new(Program::Combine, 128).with(&macros), grid, arguments)
     }
 
-    /// The table of a layer's experts, which is made on first use. `None` if the fused kernels cannot run them.
-    fn table(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<Option<Table>> {
+    /// The table of a layer's experts, which is made on first use. `None` if the host must list them for this batch.
+    pub(super) fn table(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<Option<Table>> {
         let mixture = self.shape.mixture;
+        let is_step = !self.batch.is_prefill && self.batch.tokens() * mixture.top_k <= MOST_BRANCHES;
+        if !is_step || !self.chosen.may_fuse || self.routing.is_overruled {
+            return Ok(None);
+        }
         let Some((like, Ok(key))) = experts.first().map(|like| (like, self.weights.address(&like.gate))) else {
             return Ok(None);
         };
@@ -90,11 +96,10 @@ impl Gpu {
         }
         let has_shared = shared.is_some_and(|shared| kind(shared) == kind(like));
         let branches = mixture.top_k + usize::from(has_shared);
+        let can_fuse = branches <= 16 && self.can_stage(self.form(like.down.format), branches * mixture.width);
         let fits = experts.iter().all(|expert| kind(expert) == kind(like))
             && experts.len() == mixture.experts
             && like.gate.format == like.up.format
-            && branches <= 16
-            && self.can_stage(self.form(like.down.format), branches * mixture.width)
             && self.tables.len() < self.shape.layers;
         let address = after(self.buffers.tables, self.tables.len() * table_words(&self.shape));
         if fits {
@@ -106,27 +111,47 @@ impl Gpu {
             // Kernels read the table before they await their inputs, so it is sent at once, even in a rehearsal.
             self.queue.upload_now(&tiles, address)?;
         }
-        let table = fits.then(|| Table { address, like: like.clone(), has_shared });
+        let table = fits.then(|| Table { address, like: like.clone(), has_shared, can_fuse });
         Ok(self.tables.entry(key).or_insert(table).clone())
     }
 
-    /// Starts the fused path if it applies, and says whether it did. [`Gpu::fused_down`] must then follow.
-    pub(super) fn fused_gate_up(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<bool> {
-        if !self.chosen.may_fuse || !self.is_one_step() || self.routing.is_overruled {
-            return Ok(false);
+    fn run_shared(&mut self, shared: Option<&Ffn>) -> Result<()> {
+        let tokens = self.batch.tokens();
+        let job = shared.map(|ffn| Job { expert: None, ffn, part: Part::Whole, tokens });
+        [Part::GateUp, Part::Down].into_iter().try_for_each(|half| self.run_half(job.as_slice(), half))
+    }
+
+    /// Where a table's down matrices start.
+    fn down_tiles(&self, table: &Table) -> Address {
+        after(table.address, words::<Tile>(self.shape.mixture.experts + 1))
+    }
+
+    /// The picked experts and the shared one, without a word to the host.
+    pub(super) fn run_routed(&mut self, table: &Table, shared: Option<&Ffn>) -> Result<()> {
+        if self.routing.fetched == Fetched::Nothing {
+            self.pick(self.routing.bias, self.buffers.router)?;
         }
-        let Some(table) = self.table(experts, shared)? else { return Ok(false) };
+        let Branches { hidden, output } = self.buffers.routed;
+        let is_biased = table.like.biases.is_some();
+        let normed = self.input(Buffer::Normed);
+        let gate_up = Product::new(Role::Ffn, &table.like.gate, Tiles::Routed(table.address), normed, hidden);
+        self.multiply(Product { then: Then::Gate, is_biased, ..gate_up })?;
+        let input = Input { address: hidden, norm: 0, kind: InputKind::Branches, ..normed };
+        let down = Product::new(Role::Ffn, &table.like.down, Tiles::Routed(self.down_tiles(table)), input, output);
+        self.multiply(Product { is_biased, ..down })?;
+        self.run_shared(shared)
+    }
+
+    /// Starts the fused path for one token. [`Gpu::fused_down`] must follow.
+    pub(super) fn fused_gate_up(&mut self, table: Table, shared: Option<&Ffn>) -> Result<()> {
         let count = self.shape.mixture.top_k + usize::from(table.has_shared);
         let tiles = Tiles::Picked { table: table.address, count };
         let product =
             Product::new(Role::Ffn, &table.like.gate, tiles, self.input(Buffer::Normed), self.buffers.routed.hidden);
         self.multiply(Product { then: Then::Gate, is_biased: table.like.biases.is_some(), ..product })?;
-        if let Some(ffn) = shared.filter(|_| !table.has_shared) {
-            let job = [Job { expert: None, ffn, part: Part::Whole, tokens: 1 }];
-            [Part::GateUp, Part::Down].into_iter().try_for_each(|half| self.run_half(&job, half))?;
-        }
+        self.run_shared(shared.filter(|_| !table.has_shared))?;
         self.awaiting_down = Some(table);
-        Ok(true)
+        Ok(())
     }
 
     /// The down matrices, their mixture and the residual, in one kernel.
@@ -152,7 +177,7 @@ impl Gpu {
             output: self.start_of(combination.to.rows(hidden))?,
             rows: hidden as u64,
             tokens: 1,
-            tiles: after(table.address, words::<Tile>(mixture.experts + 1)),
+            tiles: self.down_tiles(table),
             logits: self.buffers.router.logits,
             selection_bias: self.routing.bias,
             shared_gate: self.shared_gates(combination),

@@ -25,10 +25,13 @@ macro_rules! programs {
 programs! {
     Copy = "copy.cu";
     Prepare = "inputs.h" "prepare.cu";
-    ProductReference = "formats.h" "inputs.h" "product.h" "dot.h" "product_reference.cu";
-    ProductVector = "formats.h" "inputs.h" "product.h" "dot.h" "stream.h" "routing.h" "product_vector.cu";
-    ProductTensor = "formats.h" "inputs.h" "product.h" "product_tensor.cu";
-    Down = "formats.h" "inputs.h" "product.h" "dot.h" "stream.h" "routing.h" "down.cu";
+    ProductReference = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "product_reference.cu";
+    ProductVector = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "routing.h" "product_vector.cu";
+    ProductTensor = "formats.h" "inputs.h" "tile.h" "product.h" "product_tensor.cu";
+    ProductSimdgroup = "formats.h" "inputs.h" "tile.h" "product.h" "product_simdgroup.cu";
+    List = "tile.h" "list.cu";
+    Largest = "largest.cu";
+    Down = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "routing.h" "down.cu";
     Route = "routing.h" "route.cu";
     Combine = "combine.cu";
     Map = "map.cu";

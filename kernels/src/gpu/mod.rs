@@ -9,6 +9,7 @@ mod driver;
 #[cfg(feature = "emulator")]
 pub mod emulator;
 mod experts;
+mod head;
 mod kernel;
 mod maps;
 #[cfg(target_os = "macos")]
@@ -42,6 +43,8 @@ pub mod parts {
 
 pub fn connect(device: Device) -> Result<Box<dyn Driver>> {
     let driver: Result<Box<dyn Driver>> = match device {
+        #[cfg(feature = "emulator")]
+        Device::Cuda if emulator::stands_in_for_cuda() => Ok(emulator::Emulator::with_own_memory()),
         Device::Cuda => cuda::Cuda::new().map(|driver| Box::new(driver) as _),
         #[cfg(feature = "emulator")]
         Device::Metal if emulator::stands_in() => Ok(emulator::Emulator::boxed(None)),

@@ -1,11 +1,14 @@
 //! Matrix products: which kernel runs one, in which form it gets its input, and how its tokens are tiled.
 
-use super::arguments::{PrepareArguments, ProductArguments, Tile, after, words};
+use super::arguments::{ListArguments, PrepareArguments, ProductArguments, Tile, after, words};
 use super::driver::Address;
 use super::kernel::{Kernel, Program};
 use super::state::{Form, Gpu, Input, InputKind};
 use super::tiling::{Ring, Tiling};
 use crate::{Activations, Format, Linear, Matrix, Result};
+
+/// The picks that a kernel can list. Its time grows with their square.
+pub const MOST_BRANCHES: usize = 1024;
 
 /// The values are those of the `TILES_` macros in product.h.
 #[derive(Clone, Copy)]
@@ -57,6 +60,8 @@ pub enum Tiles<'a> {
     Direct(Pair),
     /// Experts and their branches.
     Listed(&'a [(Pair, &'a [u32])]),
+    /// The same, but a kernel makes the list, from the router's picks and this table of experts.
+    Routed(Address),
     /// So many matrices, one after another. Each token has a row of input and of output for each.
     Heads(Address, usize),
     /// One token's experts, which the kernel itself picks from a table: `count` of them, with the shared one.
@@ -135,8 +140,10 @@ impl Gpu {
         // Tensor cores store their results in pairs.
         let is_even =
             like.rows.is_multiple_of(2) && product.stride.is_multiple_of(2) && product.output.is_multiple_of(8);
-        let suits = like.format.is_quantized() && like.columns.is_multiple_of(64) && is_even;
-        let batched = chosen == Program::ProductTensor && self.batch.is_prefill && product.role != Role::Head;
+        let fits = chosen == Program::ProductSimdgroup || like.columns.is_multiple_of(64) && is_even;
+        let suits = like.format.is_quantized() && fits;
+        let is_tensor = matches!(chosen, Program::ProductTensor | Program::ProductSimdgroup);
+        let batched = is_tensor && self.batch.is_prefill && product.role != Role::Head;
         if !is_router {
             self.ran.formats.note(like.format);
             if batched {
@@ -145,8 +152,8 @@ impl Gpu {
         }
         let form = if is_router { Form::F32 } else { self.form(like.format) };
         match chosen {
-            Program::ProductTensor if batched && suits && !is_router => (chosen, Form::F16),
-            Program::ProductTensor => (Program::ProductVector, form),
+            _ if is_tensor && (!batched || !suits || is_router) => (Program::ProductVector, form),
+            Program::ProductTensor => (chosen, Form::F16),
             _ => (chosen, form),
         }
     }
@@ -162,10 +169,12 @@ impl Gpu {
         let tiling = match (program, tiles) {
             (Program::ProductReference, _) => Tiling::reference(matrices),
             (Program::ProductTensor, _) => Tiling::tensor(),
+            (Program::ProductSimdgroup, _) => Tiling::simdgroup(),
+            (_, Tiles::Routed(_)) if input.tokens > 1 => Tiling::few(),
             _ if input.tokens > 1 => Tiling::batch(lanes),
             (_, Tiles::Direct(_)) => single(self.traits.units),
             // Not the list's own length, which would need a kernel for each.
-            (_, Tiles::Listed(_)) => single(self.traits.units / 2),
+            (_, Tiles::Listed(_) | Tiles::Routed(_)) => single(self.traits.units / 2),
             (_, Tiles::Picked { count, .. } | Tiles::Heads(_, count)) => single(self.traits.units / count),
         };
         let mut arguments = ProductArguments {
@@ -189,12 +198,8 @@ impl Gpu {
                 arguments.weights = weights;
                 (TileKind::Heads, heads * input.tokens.div_ceil(tiling.tokens))
             }
-            Tiles::Listed(experts) => {
-                let count = self.send_list(experts, tiling.tokens)?;
-                arguments.tiles = self.buffers.list;
-                arguments.order = after(self.buffers.list, words::<Tile>(count));
-                (TileKind::Listed, count)
-            }
+            Tiles::Listed(experts) => (TileKind::Listed, self.send_list(experts, tiling.tokens)?),
+            Tiles::Routed(table) => (TileKind::Listed, self.make_list(table, tiling.tokens)?),
             Tiles::Picked { table, count } => {
                 arguments.tiles = table;
                 arguments.logits = self.buffers.router.logits;
@@ -202,6 +207,10 @@ impl Gpu {
                 (TileKind::Picked, count)
             }
         };
+        if matches!(kind, TileKind::Listed) {
+            arguments.tiles = self.buffers.list;
+            arguments.order = after(self.buffers.list, words::<Tile>(count));
+        }
         let staged = program == Program::ProductVector && input.tokens == 1 && self.can_stage(form, like.columns);
         let heads = if let Tiles::Heads(_, heads) = tiles { heads } else { 1 };
         arguments.input = match tiles {
@@ -209,6 +218,9 @@ impl Gpu {
             Tiles::Listed(experts) if input.kind == InputKind::Branches => {
                 let branches = experts.iter().map(|(_, branches)| branches.len()).sum();
                 self.convert(Input { tokens: branches, ..input }, like.columns, form, arguments.order)?
+            }
+            Tiles::Routed(_) if input.kind == InputKind::Branches => {
+                self.convert(Input { tokens: count, ..input }, like.columns, form, 0)?
             }
             _ => self.convert(Input { tokens: input.tokens * heads, ..input }, like.columns, form, 0)?,
         };
@@ -233,6 +245,20 @@ impl Gpu {
         }
         self.queue.upload(&[bytemuck::cast_slice(&tiles), &order[..]].concat(), self.buffers.list)?;
         Ok(tiles.len())
+    }
+
+    /// Has a kernel make such a list. It has a tile for each branch, and those that are not needed are empty.
+    fn make_list(&mut self, table: Address, tokens: usize) -> Result<usize> {
+        let branches = self.batch.tokens() * self.shape.mixture.top_k;
+        let arguments = ListArguments {
+            picks: self.buffers.router.picks,
+            table,
+            tiles: self.buffers.list,
+            order: after(self.buffers.list, words::<Tile>(branches)),
+            branches: branches as u64,
+        };
+        let kernel = Kernel::new(Program::List, 64).with(&[("TOKENS", tokens), ("MOST_BRANCHES", MOST_BRANCHES)]);
+        self.queue.launch(kernel, [branches.div_ceil(64), 1, 1], arguments).map(|()| branches)
     }
 
     /// Where the rows of `input` are in `form`. If `order` is not 0, it lists the rows that matter.

@@ -19,26 +19,30 @@ impl Gpu {
         self.address_of(router.bias.as_ref())
     }
 
+    /// Starts on the picks that follow from the logits in `buffers`.
+    pub(super) fn pick(&mut self, bias: Address, buffers: RouterBuffers) -> Result<()> {
+        let tokens = self.batch.tokens();
+        let scores = after(buffers.picks, words::<Pick>(tokens * self.shape.mixture.top_k));
+        let ranking = after(scores, tokens * self.shape.mixture.experts);
+        let arguments = RouteArguments { logits: buffers.logits, bias, scores, ranking, picks: buffers.picks };
+        self.queue.launch(Kernel::new(Program::Route, 32), [tokens, 1, 1], arguments)
+    }
+
     /// Waits for the routes that follow from the logits in `buffers`.
     fn choose(&mut self, routing: &mut Routing, buffers: RouterBuffers, wanted: Fetched) -> Result<()> {
-        let mixture = &self.shape.mixture;
+        let mixture = self.shape.mixture;
         let tokens = self.batch.tokens();
         let routes = &mut routing.routes;
         if let Some(select) = self.chosen.select {
             self.queue.download(buffers.logits, tokens * mixture.experts, &mut routes.scores)?;
             let bias = routing.router.as_ref().and_then(|router| router.bias.as_ref());
-            routes.choose(Isa::best(), mixture, bias.map(Matrix::floats), select);
+            routes.choose(Isa::best(), &mixture, bias.map(Matrix::floats), select);
             routing.fetched = Fetched::Scores;
             return self.queue.upload(&routes.picks, buffers.picks);
         }
         let pick_words = words::<Pick>(tokens * mixture.top_k);
         let score_words = tokens * mixture.experts;
-        let scores = after(buffers.picks, pick_words);
-        let ranking = after(scores, score_words);
-        let arguments =
-            RouteArguments { logits: buffers.logits, bias: routing.bias, scores, ranking, picks: buffers.picks };
-        self.queue.launch(Kernel::new(Program::Route, 32), [tokens, 1, 1], arguments)?;
-
+        self.pick(routing.bias, buffers)?;
         let len = pick_words + if wanted == Fetched::Scores { 2 * score_words } else { 0 };
         self.queue.download(buffers.picks, len, &mut self.values)?;
         let (picks, rest) = self.values.split_at(pick_words);
@@ -46,7 +50,7 @@ impl Gpu {
         bytemuck::cast_slice::<f32, Pick>(picks).clone_into(&mut routes.picks);
         scores.clone_into(&mut routes.scores);
         ranking.clone_into(&mut routes.ranking);
-        routes.group(mixture);
+        routes.group(&mixture);
         routing.fetched = wanted;
         Ok(())
     }

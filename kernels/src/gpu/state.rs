@@ -93,6 +93,15 @@ pub struct Table {
     pub like: Ffn,
     /// Whether the shared expert has the same formats and shape, and so runs with the others.
     pub has_shared: bool,
+    /// Whether one token's branches fit the fused kernels.
+    pub can_fuse: bool,
+}
+
+/// Rows of logits that are `f32::MIN` but in a few places.
+#[derive(Default)]
+pub struct Winners {
+    pub logits: Vec<f32>,
+    pub places: Vec<usize>,
 }
 
 pub struct Gpu {
@@ -123,6 +132,7 @@ pub struct Gpu {
     pub is_streaming: bool,
     /// What was last read.
     pub values: Vec<f32>,
+    pub winners: Winners,
 }
 
 impl Gpu {
@@ -154,6 +164,7 @@ impl Gpu {
             ran: Ran::default(),
             is_streaming: false,
             values: Vec::new(),
+            winners: Winners::default(),
         })
     }
 
@@ -189,10 +200,5 @@ impl Gpu {
 
     pub fn cos_sin(&self, rope: &Rope) -> Address {
         self.step.cos_sin[self.ropes.iter().position(|own| own == rope).expect("one of the model's")]
-    }
-
-    /// Whether the batch is one token of one sequence, which has kernels of its own and is replayed.
-    pub fn is_one_step(&self) -> bool {
-        self.batch.tokens() == 1 && !self.batch.is_prefill
     }
 }

@@ -40,6 +40,15 @@ impl Tiling {
         Tiling { tokens: 128, lanes: 2, teams: 128, resident: 2, ..PLAIN }
     }
 
+    pub fn simdgroup() -> Tiling {
+        Tiling { tokens: 32, teams: 128, lanes: 1, ..PLAIN }
+    }
+
+    /// Experts in a step of several sequences, where each has few tokens.
+    pub fn few() -> Tiling {
+        Tiling { tokens: 4, depth: 2, ..Tiling::batch(32) }
+    }
+
     /// Several tokens share each unpacked weight.
     pub fn batch(lanes: usize) -> Tiling {
         let (rows, teams) = if lanes > 32 { (8, 2) } else { (2, 8) };

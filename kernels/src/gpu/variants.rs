@@ -19,6 +19,8 @@ const ROUNDED_INPUTS: Need = Need {
     what: "`activations = q8`, as it rounds to 16 bits",
     is_met: |_, _, choice| choice.activations == Activations::Q8,
 };
+const FLOAT_INPUTS: Need =
+    Need { what: "`activations = f32`", is_met: |_, _, choice| choice.activations == Activations::F32 };
 const F16_CACHE: Need = Need { what: "`kv-type = f16`", is_met: |_, _, choice| choice.kv_type == KvType::F16 };
 const USUAL_HEADS: Need =
     Need { what: "heads of 64, 128 or 256", is_met: |_, shape, _| shape.attentions().any(suits_tensor_cores) };
@@ -94,6 +96,11 @@ pub const PROJECTIONS: &[Variant<Offer<Program>>] = &[
         on_cuda(Program::ProductTensor, &[TENSOR_CORES, ROUNDED_INPUTS]),
         "FP16 tensor cores for prompts, otherwise vector",
     ),
+    close(
+        "tensor",
+        Offer { kernel: Program::ProductSimdgroup, devices: &[Device::Metal], needs: &[FLOAT_INPUTS] },
+        "SIMD-group matrices of floats for prompts, otherwise vector",
+    ),
 ];
 
 pub const ATTENTIONS: &[Variant<Offer<Program>>] = &[
@@ -137,7 +144,7 @@ pub struct Chosen {
     pub attention: Program,
     pub select: Option<Select>,
     pub group: Group,
-    /// Whether one token's experts may run in the fused kernels, which take them all together.
+    /// Whether kernels may pick or list a step's experts, and so take them all together.
     pub may_fuse: bool,
 }
 

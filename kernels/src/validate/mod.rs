@@ -76,7 +76,8 @@ pub fn checks(device: Device) -> Vec<Check> {
 
 /// All the default kernels together, which a GPU fuses.
 pub fn defaults(device: Device, format: Format) -> Check {
-    Check { device, choice: Choice::fastest(1), setting: ("backend", device.name()), format, exact: false }
+    let choice = Choice { activations: Activations::best_on(device), ..Choice::fastest(1) };
+    Check { device, choice, setting: ("backend", device.name()), format, exact: false }
 }
 
 impl Check {

@@ -230,8 +230,6 @@ impl Sample {
         backend.begin(batch, embeddings)?;
         backend.normalize(&self.layer.ffn_norm.weights)?;
         backend.route(&routed.router)?;
-        let picks = backend.routes(false)?.picks.iter().flat_map(|pick| [pick.expert as f32, pick.weight]);
-        outputs.push(("router", picks.collect()));
         if let Some(gate) = shared_gate {
             backend.project(std::slice::from_ref(gate), Buffer::Normed, Buffer::Packed)?;
         }
@@ -244,9 +242,14 @@ impl Sample {
             to,
             ..Combination::plain(true, true)
         })?;
+        // Only now, as a decode step's experts must run without the host having heard of them.
+        let picks = backend.routes(false)?.picks.iter().flat_map(|pick| [pick.expert as f32, pick.weight]);
+        outputs.push(("router", picks.collect()));
         outputs.push(("ffn", backend.read(to, self.shape.hidden)?.to_vec()));
         backend.normalize(&self.layer.ffn_norm.weights)?;
-        outputs.push(("head", backend.logits(&self.head, rows, false)?.values.to_vec()));
+        outputs.push(("head", backend.logits(&self.head, rows.clone(), false)?.values.to_vec()));
+        let greedy = backend.logits(&self.head, rows, true)?.values.chunks(self.head.rows);
+        outputs.push(("greedy", greedy.map(|row| row.iter().copied().fold(f32::MIN, f32::max)).collect()));
         Ok(())
     }
 }

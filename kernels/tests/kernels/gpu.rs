@@ -101,6 +101,13 @@ fn every_kernel() -> impl Iterator<Item = Case> {
     Format::ALL.iter().map(|&format| Case::plain(format, Choice::fastest(2))).chain(others).chain(unusual)
 }
 
+/// Metal's defaults. Its matrix kernel depends on a format only through the distance between a piece's runs.
+fn with_floats() -> impl Iterator<Item = Case> {
+    let choice = Choice { activations: Activations::F32, ..Choice::fastest(2) };
+    let unusual = Case { shape: None, batches: vec![35, 1, 3], ..Case::plain(Format::MXFP4, choice.clone()) };
+    [Case::plain(Format::Q6_K, choice), unusual].into_iter()
+}
+
 #[test]
 fn every_gpu_that_is_present_agrees_with_the_cpu() {
     for device in [Device::Cuda, Device::Metal] {
@@ -110,7 +117,7 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
             continue;
         }
         let connect = || connect(device).unwrap();
-        every_kernel().for_each(|case| drop(case.assert_close(&connect)));
+        every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
         fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 24, 300);
     }
 }
@@ -119,7 +126,7 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
 #[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
 fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
     let connect = || Emulator::boxed(None);
-    every_kernel().for_each(|case| drop(case.assert_close(&connect)));
+    every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
     fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 3, 140);
 }
 
@@ -144,6 +151,7 @@ fn the_cuda_side_compiles() {
         }
         case.run(Emulator::boxed(Some(90)));
     }
+    Case { batches: vec![3], ..Case::plain(Format::Q4_K, Choice::fastest(2)) }.run(Emulator::boxed(Some(90)));
     for architecture in [75, 80, 86, 89, 120] {
         Case::plain(Format::Q6_K, Choice::fastest(2)).run(Emulator::boxed(Some(architecture)));
     }

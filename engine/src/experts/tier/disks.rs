@@ -2,39 +2,13 @@
 
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::experts::health::lock;
 use crate::experts::source::{ExpertId, Extent, Files, Source};
+use crate::experts::throttle::Throttle;
 use crate::settings::Io;
 use crate::{Error, Model, Result, Settings};
-
-/// A limit on the rate of reads, which all threads share as they would share one device.
-pub struct Throttle {
-    /// Bytes a second; 0 is no limit.
-    rate: f64,
-    busy_until: Mutex<Instant>,
-}
-
-impl Throttle {
-    pub fn new(settings: &Settings) -> Throttle {
-        Throttle { rate: settings.emulated_origin_mbps.0 as f64 * 1e6, busy_until: Mutex::new(Instant::now()) }
-    }
-
-    /// When a read that is asked for `now` ends. Idle time earns no credit.
-    fn book(&self, now: Instant, bytes: usize) -> Instant {
-        let mut busy_until = lock(&self.busy_until);
-        *busy_until = now.max(*busy_until) + Duration::from_secs_f64(bytes as f64 / self.rate);
-        *busy_until
-    }
-
-    pub fn read<T>(&self, bytes: usize, read: impl FnOnce() -> T) -> T {
-        let end = (self.rate > 0.0).then(|| self.book(Instant::now(), bytes));
-        let outcome = read();
-        end.inspect(|end| std::thread::sleep(end.saturating_duration_since(Instant::now())));
-        outcome
-    }
-}
 
 /// What is known of one disk.
 #[derive(Clone, Copy, Default)]
@@ -70,9 +44,9 @@ pub struct Disks {
 
 impl Disks {
     pub fn open(model: &Model, settings: &Settings) -> Result<Disks> {
-        let mut disks = vec![(Files::open(model, settings.io)?, Throttle::new(settings))];
+        let mut disks = vec![(Files::open(model, settings.io)?, Throttle::new(settings.emulated_origin_mbps.0))];
         for path in settings.copies() {
-            disks.push((open_copy(model, &path, settings.io)?, Throttle::new(settings)));
+            disks.push((open_copy(model, &path, settings.io)?, Throttle::new(settings.emulated_origin_mbps.0)));
         }
         Ok(Disks { queues: vec![Queue::default(); disks.len()].into(), disks })
     }
@@ -99,7 +73,7 @@ impl Source for Disks {
         if index > 0 {
             files.check_unchanged(extent.shard)?;
         }
-        Ok(match (index, throttle.rate > 0.0) {
+        Ok(match (index, throttle.is_on()) {
             (0, false) => "model",
             (0, true) => "model (emulated rate)",
             (_, false) => "copies",
@@ -115,16 +89,6 @@ impl Source for Disks {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn reads_queue_behind_each_other_and_idle_time_earns_nothing() {
-        let start = Instant::now();
-        let at = |seconds| start + Duration::from_secs(seconds);
-        let throttle = Throttle { rate: 17e6, busy_until: start.into() };
-        assert_eq!(throttle.book(at(0), 17_000_000), at(1));
-        assert_eq!(throttle.book(at(0), 34_000_000), at(3));
-        assert_eq!(throttle.book(at(10), 17_000_000), at(11));
-    }
 
     #[test]
     fn reads_are_shared_out_by_speed() {

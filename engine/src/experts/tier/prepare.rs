@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::disks::Throttle;
 use super::folder::{ENTRIES, ENTRY_INDEX, Folder, QUICK_SUMS, RECEIPT};
 use super::mirror::Contents;
 use super::quick::QuickSums;
 use super::request::Request;
+use crate::experts::throttle::Throttle;
 use crate::formats::pack::blocks::{BlockFile, allocated, sync_folder, write_own};
 use crate::formats::pack::chunks::{self, Chunk};
 use crate::formats::pack::manifest::{Part, describe, part_bytes};
@@ -62,7 +62,7 @@ pub fn prepare(model: &Model, settings: &Settings, progress: Progress) -> Result
         copy.preallocate(part_bytes(&pack.tensors, part))?;
         files[part as usize] = Some((BlockFile::reopen(&model.gguf.files[part as usize])?, copy, old_size));
     }
-    let throttle = Throttle::new(settings);
+    let throttle = Throttle::new(settings.emulated_origin_mbps.0);
     let mend = |chunk: &Chunk, buffer: &mut [u8]| {
         let (original, copy, old_size) = files[contents.part_of(chunk) as usize].as_ref().expect("a mirrored part");
         let matches = |bytes: &[u8]| sums.matches(chunk, bytes);

@@ -82,7 +82,7 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
         overhead: 48 * MIB
             + 6 * MIB * shape.layers as u64
             + 448 * shape.vocabulary as u64
-            + settings.choice().threads as u64 * (MIB + 512 * widest),
+            + settings.choice(Device::Cpu).threads as u64 * (MIB + 512 * widest),
         experts: model.weights.experts().map(|matrix| matrix.size() as u64).sum(),
         slots: None,
         slot_bytes,

@@ -7,12 +7,14 @@ use particle_kernels::{Capacity, Device, Format, PAGE, gpu, registry, validate};
 
 use super::cpu::{LARGEST_BATCH, MIB, STREAMED_BATCH, batch, host_memory, room_positions, shape};
 use super::sizes::Plan;
+use crate::timings::Timing;
 use crate::{Error, Model, Result, Settings, Size, tier};
 
 /// What CUDA's context and the kernels take of a GPU's own memory, with a margin for rounding.
 const DRIVER_BYTES: u64 = 640 * MIB;
 /// Tokens in a batch, unless its working memory would pass an eighth of the budget.
 const BATCH: usize = 2048;
+const LEAST: Capacity = Capacity { context: 1, pages: 1, batch: 1 };
 
 /// Lets later processes reuse the GPU kernels that this one compiles.
 pub fn keep_gpu_kernels() {
@@ -21,7 +23,8 @@ pub fn keep_gpu_kernels() {
     }
 }
 
-/// The back end that `settings` name. For `auto`, a GPU that can run the model and passes a self-check, or the CPU.
+/// The back end that `settings` name. For `auto`, a GPU that can run the model, passes a self-check and has not
+/// proved slower, or the CPU.
 pub(crate) fn choose_device(model: &Model, settings: &Settings) -> Result<Device> {
     let device = settings.backend.or_else(|| registry::devices().pop()).unwrap_or(Device::Cpu);
     if device == Device::Cpu || settings.backend.is_some() {
@@ -29,8 +32,21 @@ pub(crate) fn choose_device(model: &Model, settings: &Settings) -> Result<Device
     }
     // Mistakes that no back end could bear are errors here, and no reason to try the CPU.
     unbounded(model, settings)?;
+    let on_cpu = || registry::open(Device::Cpu, &model.config.shape, LEAST, &settings.choice(Device::Cpu)).is_ok();
+    if metal_wins(model, settings).and_then(|answer| answer.recall()) == Some(false) && on_cpu() {
+        return Ok(Device::Cpu);
+    }
     let checked = plan(device, model, settings, host_memory(settings)).and_then(|_| self_check(model, device));
     Ok(checked.inspect_err(|cause| log::warn!("using the CPU, not {device}: {cause}")).map_or(Device::Cpu, |()| device))
+}
+
+/// Whether Metal has proved faster than the CPU for models of this shape and size. `None` without Metal.
+pub(crate) fn metal_wins(model: &Model, settings: &Settings) -> Option<Timing> {
+    let sizes = [model.common_bytes(), model.expert_bytes()];
+    let threads = settings.choice(Device::Cpu).threads;
+    let ceilings = [settings.memory, settings.gpu_memory];
+    let question = || format!("metal {:?} {sizes:?} {threads} {ceilings:?}", model.config.shape);
+    gpu::is_present(Device::Metal).then(|| Timing::of(&question()))
 }
 
 /// The plan for a CPU with all the memory it could want.
@@ -40,7 +56,7 @@ fn unbounded(model: &Model, settings: &Settings) -> Result<Plan> {
 
 pub(super) fn plan(device: Device, model: &Model, settings: &Settings, available: Option<u64>) -> Result<Plan> {
     keep_gpu_kernels();
-    gpu::supports(device, &shape(model, settings)?, &settings.choice())?;
+    gpu::supports(device, &shape(model, settings)?, &settings.choice(device))?;
     divide(model, settings, device, gpu::room(device)?, available)
 }
 

@@ -8,8 +8,8 @@ use particle_kernels::Device;
 
 use crate::{Model, Result, Settings};
 pub(crate) use cpu::{host_memory, shape};
-pub(crate) use gpu::choose_device;
 pub use gpu::keep_gpu_kernels;
+pub(crate) use gpu::{choose_device, metal_wins};
 pub use sizes::Plan;
 
 impl Plan {

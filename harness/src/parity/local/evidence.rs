@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use particle_engine::{Error, Model, Operation, Result, Settings};
+use particle_kernels::{Activations, KvType};
 use serde::{Deserialize, Serialize};
 
 use super::definitions::Expected;
@@ -40,7 +41,8 @@ pub type Rows = Vec<Vec<f32>>;
 pub struct Recorded<'a> {
     layers: usize,
     /// Only its number formats are the arm's.
-    pub settings: Settings,
+    pub activations: Activations,
+    pub kv_type: KvType,
     pub runs: Vec<Run<'a>>,
     pub samples: Vec<Sample>,
     pub local: Local,
@@ -73,7 +75,9 @@ impl<'a> Recorded<'a> {
             error_by_layer: vec![0.0; rows],
             ..Local::default()
         };
-        Ok(Recorded { layers: rows - 1, settings, runs, samples, local })
+        let unresolved = || Error::file(&runs[0].evidence.recording, "it does not say which `activations` ran");
+        let activations = settings.activations.ok_or_else(unresolved)?;
+        Ok(Recorded { layers: rows - 1, activations, kv_type: settings.kv_type, runs, samples, local })
     }
 
     pub fn has_logits(&self, sample: Sample) -> bool {

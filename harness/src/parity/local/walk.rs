@@ -50,7 +50,7 @@ impl Walk<'_> {
         }
         let normed = self.read(Operation::OutputNorm, &weights.output_norm)?;
         let cap = |logit: f32| config.logit_cap.map_or(logit, |cap| cap * (logit / cap).tanh());
-        let logits = multiply(&weights.head, &exactly(&normed), self.arm.settings.activations).into_iter();
+        let logits = multiply(&weights.head, &exactly(&normed), self.arm.activations).into_iter();
         let logits =
             logits.map(|row| row.map(|row| row.iter().map(|logit| cap(logit * self.shape.logit_scale)).collect()));
         self.arm.compare(self.layer, Operation::Head, &normed, logits.collect(), None)?;
@@ -96,7 +96,7 @@ impl Walk<'_> {
     }
 
     fn project(&self, parts: &[Linear], inputs: &[Expected]) -> Vec<Expected> {
-        definitions::project(parts, inputs, self.arm.settings.activations)
+        definitions::project(parts, inputs, self.arm.activations)
     }
 
     /// In runs as long as a stream, or as `weights` if those are shorter.
@@ -196,7 +196,7 @@ impl Walk<'_> {
         let parts = on_all_cores(&Vec::from_iter(0..heads), |&head| {
             let step = inputs.first().map_or(0, |input| input.exact.len() / heads);
             let own = Vec::from_iter(inputs.iter().map(|input| input.part(head * step..head * step + weights.columns)));
-            multiply_on_one_core(&weights.part(head, heads), &own, self.arm.settings.activations)
+            multiply_on_one_core(&weights.part(head, heads), &own, self.arm.activations)
         });
         (0..inputs.len()).map(|input| Expected::join(parts.iter().map(|part| &part[input]))).collect()
     }
@@ -239,7 +239,7 @@ impl Walk<'_> {
             });
             self.arm.note_choice(self.layer, Operation::Selection.name(), first_wrong);
         }
-        let kv_type = self.arm.settings.kv_type;
+        let kv_type = self.arm.kv_type;
         let cache =
             |rows: &Rows| Vec::from_iter(rows.iter().enumerate().map(|(at, row)| attending.cached(row, at, kv_type)));
         let caches = Vec::from_iter(history.iter().map(cache));
@@ -262,7 +262,7 @@ impl Walk<'_> {
     }
 
     fn ffn(&self, ffn: &Ffn, inputs: &[Expected], multiply: Multiply) -> Vec<Expected> {
-        definitions::feed_forward(ffn, self.shape.nonlinearity, inputs, self.arm.settings.activations, multiply)
+        definitions::feed_forward(ffn, self.shape.nonlinearity, inputs, self.arm.activations, multiply)
     }
 
     fn feed_forward(&mut self, block: &FeedForward, normed: &Rows) -> Result<Vec<Expected>> {

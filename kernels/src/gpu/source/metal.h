@@ -1,4 +1,4 @@
-// What the shared kernels need from Metal. cuda.h defines the same names, and explains them.
+// What the shared kernels need from Metal. cuda.h defines the same names, but for the last few, and explains them.
 
 #include <metal_stdlib>
 using metal::exp;
@@ -71,3 +71,21 @@ INLINE void prefetch_line(device const u8*) {}
 INLINE void prefetch(device const u8*, u32, u32) {}
 INLINE void await_inputs() {}
 INLINE void admit_next() {}
+
+// 8 by 8 floats that a warp holds between its lanes. All of them call each function, with the same arguments.
+typedef metal::simdgroup_float8x8 Square;
+INLINE Square zero_square() { return metal::make_filled_simdgroup_matrix<float, 8>(0.0f); }
+
+INLINE Square load_square(threadgroup const float* from, u32 stride) {
+    Square square;
+    metal::simdgroup_load(square, from, stride);
+    return square;
+}
+
+INLINE void store_square(Square square, threadgroup float* to, u32 stride) {
+    metal::simdgroup_store(square, to, stride);
+}
+
+INLINE void add_square_product(thread Square& sum, Square left, Square right) {
+    metal::simdgroup_multiply_accumulate(sum, left, right, sum);
+}

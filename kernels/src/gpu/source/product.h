@@ -1,7 +1,7 @@
 // What every matrix product shares: its arguments, its tiles of up to TOKENS tokens, and what becomes of a result.
 
 // TILES_DIRECT: consecutive tokens and one matrix.
-// TILES_LISTED: the host's list of experts and of the branches routed to them. A branch is `token * TOP_K + rank`.
+// TILES_LISTED: a list of experts and of the branches routed to them. A branch is `token * TOP_K + rank`.
 // TILES_PICKED: one token. The list holds every expert, then the shared one, and the router's logits pick from it.
 // TILES_HEADS: as TILES_DIRECT, for each of HEADS matrices. A row is `token * HEADS + head`.
 #define TILES_DIRECT 0
@@ -19,14 +19,6 @@
 #define THEN_GATE 2
 #define THEN_UP 3
 #define MATRICES (THEN == THEN_GATE ? 2 : 1)
-
-struct Tile {
-    Bytes weights;
-    Bytes up;
-    DEVICE const float* bias;
-    DEVICE const float* up_bias;
-    u32 first, count;
-};
 
 struct Arguments {
     Bytes weights;

@@ -18,6 +18,7 @@ KERNEL {
     // A list comes from the kernel before. The shared expert is known, so its weights arrive while the router runs.
     if (TILES == TILES_LISTED) await_inputs();
     Tile tile = tile_at(a, TILES == TILES_PICKED ? EXPERTS : BLOCK_ID.x);
+    if (TILES == TILES_LISTED && tile.count == 0) return;
     Stream stream = {tile, block_row + member / LANES * ROWS, TEAMS * ROWS, member, ring};
     if (TILES != TILES_PICKED || BLOCK_ID.x == TOP_K) open_stream(a, stream);
     if (TILES == TILES_DIRECT || TILES == TILES_HEADS) await_inputs();

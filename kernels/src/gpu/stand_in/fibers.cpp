@@ -25,6 +25,7 @@ static constant Arguments* arguments;
 static Meeting whole, simd_groups[THREADS / 32];
 // A lane may be one meeting ahead of the others, so two sets of values take turns.
 static uint offered[2][THREADS];
+static float offered_fours[2][4 * THREADS];
 
 static void attend(Meeting& meeting) {
     uint number = meeting.held;
@@ -40,6 +41,15 @@ const uint* meet_simd_group(uint value) {
     Meeting& meeting = simd_groups[current / 32];
     uint* values = offered[meeting.held % 2] + current / 32 * 32;
     values[simd_lane()] = value;
+    attend(meeting);
+    return values;
+}
+
+const float* share_in_simd_group(const float* first_two, const float* last_two) {
+    Meeting& meeting = simd_groups[current / 32];
+    float* values = offered_fours[meeting.held % 2] + current / 32 * 128;
+    float* own = values + 4 * simd_lane();
+    own[0] = first_two[0], own[1] = first_two[1], own[2] = last_two[0], own[3] = last_two[1];
     attend(meeting);
     return values;
 }
