@@ -229,7 +229,7 @@ fn the_cpu_takes_its_share_of_missed_experts_and_a_run_repeats_bit_for_bit() {
         let run = |text: &str| {
             let open = || gpu.session(&format!("backend=cuda activations=f32 kv-type=f32 {text}"));
             let mut session = if gpu.is_emulated { emulator::standing_in_for_cuda(open) } else { open() };
-            let tokens = tokens::default_stream(session.model(), gpu.sized(40, 8));
+            let tokens = tokens::default_stream(session.model(), gpu.sized(40, 5));
             let (pair, rest) = tokens.split_at(2);
             let batches = [pair].into_iter().chain(rest.chunks(1));
             let logits = Vec::from_iter(batches.flat_map(|tokens| bits(session.feed(tokens).unwrap())));

@@ -163,6 +163,7 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::settings::Count;
     use crate::sources::synth::Preset;
 
     #[test]
@@ -172,11 +173,8 @@ mod tests {
         Preset::named("small").unwrap().write(&path, 1, &mut |_, _, _| {}).unwrap();
         let model = Model::open(path).unwrap();
         let plan = |ceiling: Option<u64>, is_host_memory| {
-            let settings = Settings {
-                gpu_memory: ceiling.map(Size),
-                prefill_chunk: Some(crate::settings::Count(64)),
-                ..Settings::default()
-            };
+            let settings =
+                Settings { gpu_memory: ceiling.map(Size), prefill_chunk: Some(Count(64)), ..Settings::default() };
             divide(&model, &settings, Device::Cuda, gpu::Room { free: 8 << 30, is_host_memory }, Some(8 << 30))
         };
         for is_host_memory in [false, true] {
@@ -193,12 +191,12 @@ mod tests {
             assert_eq!(resident.host_bytes() == resident.total(), is_host_memory);
         }
 
-        let on_metal = |ceiling: Option<u64>| {
-            let settings = Settings { gpu_memory: ceiling.map(Size), ..Settings::default() };
+        let on_metal = |settings: Settings| {
             divide(&model, &settings, Device::Metal, gpu::Room { free: 8 << 30, is_host_memory: true }, None).unwrap()
         };
-        let resident = on_metal(None);
-        let streamed = on_metal(Some(resident.total() - resident.scratch));
+        let resident = on_metal(Settings { prefill_chunk: Some(Count(STREAMED_BATCH)), ..Settings::default() });
+        let ceiling = Size(resident.total() - resident.experts / 4);
+        let streamed = on_metal(Settings { gpu_memory: Some(ceiling), ..Settings::default() });
         assert!(streamed.batch > STREAMED_BATCH && streamed.slots_lent_to(STREAMED_BATCH, 1) == 0);
         for tokens in [1, STREAMED_BATCH + 1, streamed.batch / 2, streamed.batch] {
             let lent = streamed.slots_lent_to(tokens, 1);
