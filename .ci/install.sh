@@ -18,5 +18,5 @@ use_cross_rust() {
     [ -d "$tools/rust" ] ||
         micromamba create -qy -p "$tools/rust" -c conda-forge rust=1.94 rust-std-aarch64-{apple-darwin,unknown-linux-gnu}=1.94
     export PATH="$tools/rust/bin:$PATH" CARGO_TARGET_DIR=target/cross
-    export RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(atomic_try_update,cfg_select,if_let_guard)'
+    export RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(atomic_try_update,cfg_select,if_let_guard,result_option_map_or_default)'
 }

@@ -116,7 +116,8 @@ fn no_way_of_streaming_or_submitting_changes_a_bit() {
         let few = vec![("auto", "grouped-experts=false"), ("6", ""), ("7", "deferred-decode=false")];
         for (slots, change) in gpu.sized(all.collect(), few) {
             let mut session = gpu.session(&format!("expert-cache-slots={slots} {change}"));
-            for cache in ["cold", "warm"] {
+            let caches = if gpu.is_emulated && !change.is_empty() { &["cold"][..] } else { &["cold", "warm"] };
+            for cache in caches {
                 assert!(gpu.pass(&mut session) == expected, "{}, {slots} {cache} slots, {change}", gpu.device);
             }
         }

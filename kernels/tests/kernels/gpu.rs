@@ -101,6 +101,12 @@ fn every_kernel() -> impl Iterator<Item = Case> {
     Format::ALL.iter().map(|&format| Case::plain(format, Choice::fastest(2))).chain(others).chain(unusual)
 }
 
+/// A prompt's kernels take most of the time to compile, and read a format through the same code as a step's.
+fn shortened(case: Case) -> Case {
+    let has_prompt = [Format::Q4_K, Format::MXFP4, Format::IQ2_XS, Format::F16].contains(&case.format);
+    if has_prompt { case } else { Case { batches: vec![1], ..case } }
+}
+
 /// Metal's defaults. Its matrix kernel depends on a format only through the distance between a piece's runs.
 fn with_floats() -> impl Iterator<Item = Case> {
     let choice = Choice { activations: Activations::F32, ..Choice::fastest(2) };
@@ -126,7 +132,7 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
 #[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
 fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
     let connect = || Emulator::boxed(None);
-    every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
+    every_kernel().map(shortened).chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
     fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 3, 140);
 }
 
@@ -144,11 +150,7 @@ fn a_pointer_without_its_address_space_does_not_compile_for_metal() {
 #[test]
 #[ignore = "needs NVRTC; .ci/gpu runs it"]
 fn the_cuda_side_compiles() {
-    for mut case in every_kernel() {
-        // A prompt's kernels take most of the time, and read a format through the same code as a step's.
-        if ![Format::Q4_K, Format::MXFP4, Format::IQ2_XS, Format::F16].contains(&case.format) {
-            case.batches = vec![1];
-        }
+    for case in every_kernel().map(shortened) {
         case.run(Emulator::boxed(Some(90)));
     }
     Case { batches: vec![3], ..Case::plain(Format::Q4_K, Choice::fastest(2)) }.run(Emulator::boxed(Some(90)));
