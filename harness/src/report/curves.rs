@@ -44,7 +44,7 @@ pub fn errors(summary: &Summary) -> Vec<Plot> {
     };
     let by_position = |figures: &Figures| {
         let rows = &figures.log.parity.as_ref()?.reference_rows;
-        let positions = rows.iter().zip(figures.record.plan.checked_tokens().0.saturating_sub(1)..);
+        let positions = rows.iter().zip(figures.record.plan.checked_tokens().0.saturating_sub(1)..usize::MAX);
         let points: Vec<Point> = positions.map(|(row, position)| (position as f64, row.max_abs).into()).collect();
         points.iter().any(|point| point.y > 0.0).then(|| (figures.title.clone(), points))
     };

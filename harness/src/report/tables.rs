@@ -62,7 +62,7 @@ pub fn parity(results: &Results) -> String {
             )
         });
         for (against, prompt, rows) in first.into_iter().chain(further) {
-            for (row, position) in rows.iter().map(to_json).zip(prompt.saturating_sub(1)..) {
+            for (row, position) in rows.iter().map(to_json).zip(prompt.saturating_sub(1)..usize::MAX) {
                 let place = names.iter().cloned().chain([against.into(), position.to_string()]);
                 lines.push(place.chain(figures.clone().map(|name| row[name].to_string())).collect());
             }

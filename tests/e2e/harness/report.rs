@@ -73,6 +73,7 @@ fn counts_too_large_to_add_up_are_drawn_without_a_panic() {
     let journal = include_str!("../../fixtures/result-v3/journal.jsonl");
     let huge = |text: String, key: &str| text.replace(&format!("\"{key}\":0"), &format!("\"{key}\":{}", u64::MAX));
     let journal = journal.replace("\"of\":1", &format!("\"of\":{}", u64::MAX));
+    let journal = journal.replace("\"prompt_tokens\":3,", &format!("\"prompt_tokens\":{},", u64::MAX));
     std::fs::create_dir(lab.path("out")).unwrap();
     lab.write("out/journal.jsonl", ["swap_in_bytes", "swap_out_bytes"].into_iter().fold(journal, huge));
     lab.run("report out").expect(0);
