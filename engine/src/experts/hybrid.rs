@@ -11,6 +11,7 @@ use particle_kernels::grouping::{Job, Part};
 use particle_kernels::routing::Routes;
 use particle_kernels::{Backend, Buffer, Choice, Ffn, Shape};
 
+use super::cache::ExpertCache;
 use super::planner::Row;
 use super::source::ExpertId;
 use super::uploads::Uploads;
@@ -88,13 +89,14 @@ impl Hybrid {
         Ok(((shares[shares.len() / 2] * STEPS).round().min(STEPS - 1.0) / STEPS) as f32)
     }
 
-    /// Takes its share of a decode step's `missed` experts. They come with the least worth keeping first.
-    pub fn take(&mut self, layer: usize, rows: &[Row], missed: &[usize]) -> Vec<usize> {
+    /// Takes its share of a decode step's misses out of `needed`: those that are least worth keeping.
+    pub fn take(&mut self, layer: usize, rows: &[Row], cache: &ExpertCache, needed: &mut [bool]) {
+        let (_, missed) = cache.split(needed);
         let is_step = rows.len() <= Helper::TOKENS && rows.iter().all(|row| row.is_decode);
         let count = if is_step { (self.share * missed.len() as f32).round() as usize } else { 0 };
-        let in_host = missed.iter().copied().filter(|&expert| self.uploads.holds(ExpertId { layer, expert }));
+        let in_host = missed.into_iter().filter(|&expert| self.uploads.holds(ExpertId { layer, expert }));
         self.taken = in_host.take(count).collect();
-        self.taken.clone()
+        self.taken.iter().for_each(|&expert| needed[expert] = false);
     }
 
     /// Fetches the experts' input. It goes before the GPU's own experts, so that it does not wait for them.

@@ -136,16 +136,16 @@ impl Planner {
 
     /// Tells the policies of a layer's picks, plans their loads, and assumes that those happen.
     pub fn request(&mut self, layer: usize, rows: &[Row], routes: &Routes) -> Schedule {
-        self.request_but(layer, rows, routes, |_| Vec::new())
+        self.request_but(layer, rows, routes, |_, _| ())
     }
 
-    /// The same, without loads for those that `spare` chooses from the missed experts, the least valuable first.
+    /// The same, but `spare` first sees the cache and a flag for each needed expert, and may clear some.
     pub fn request_but(
         &mut self,
         layer: usize,
         rows: &[Row],
         routes: &Routes,
-        spare: impl FnOnce(&[usize]) -> Vec<usize>,
+        spare: impl FnOnce(&ExpertCache, &mut [bool]),
     ) -> Schedule {
         let index = layer - self.layers.start;
         let by_token = routes.picks.chunks(self.mixture.top_k).zip(routes.scores.chunks(self.mixture.experts));
@@ -157,8 +157,7 @@ impl Planner {
         self.predictor.observe(index, &batch);
         let mut needed = self.valued(layer).marks(routes.experts());
         self.accuracy.settle(layer, (batch.len() == 1).then_some(&needed));
-        let (_, missed) = self.caches[index].split(&needed);
-        spare(&missed).into_iter().for_each(|expert| needed[expert] = false);
+        spare(&self.caches[index], &mut needed);
         if let Some(steering) = &mut self.steering {
             steering.caches[index].schedule(&needed);
         }

@@ -22,7 +22,7 @@ use super::slots::LayerSlots;
 use super::source::{ExpertId, Placement, Source, Unchecked};
 use super::uploads::Uploads;
 use crate::metrics::Recorder;
-use crate::settings::{Count, Io};
+use crate::settings::Io;
 use crate::{Error, Model, Result, Settings};
 
 /// How often a wait for the disk looks at the cancel flag.
@@ -82,8 +82,7 @@ impl Store {
             }
             None => (source, None),
         };
-        let settings =
-            &Settings { prefetch: if hybrid.is_some() { Count(0) } else { settings.prefetch }, ..settings.clone() };
+        let settings = &settings.clone().with_cpu_share(hybrid.as_ref().map_or(0.0, |hybrid| hybrid.share));
         Ok(Store {
             layers,
             reader: Reader::new(&source, settings.ssd_read_workers.0 * (1 + settings.copies().count()))?,
@@ -185,12 +184,12 @@ impl Store {
     pub fn request(&mut self, layer: usize, rows: &[Row], routes: &Routes, recorder: &mut Recorder) -> Result<()> {
         self.collect(Duration::ZERO, recorder)?;
         self.revise_guesses(layer, &routes.experts(), Priority::Demand, recorder)?;
-        let for_cpu = |missed: &[usize]| {
-            let taken = self.hybrid.as_mut().map_or_default(|hybrid| hybrid.take(layer, rows, missed));
-            recorder.metrics.misses += taken.len() as u64;
-            taken
-        };
-        let schedule = self.planner.request_but(layer, rows, routes, for_cpu);
+        let schedule = self.planner.request_but(layer, rows, routes, |cache, needed| {
+            if let Some(hybrid) = &mut self.hybrid {
+                hybrid.take(layer, rows, cache, needed);
+                recorder.metrics.misses += hybrid.taken.len() as u64;
+            }
+        });
         let slots = &mut self.layer(layer).slots;
         let guessed = schedule.hits.iter().filter(|hit| slots[hit.slot].guess.take().is_some()).count();
         recorder.metrics.prefetch_used += guessed as u64;

@@ -14,7 +14,7 @@ use super::segment::{Phase, Segment};
 use super::steps::Runner;
 use crate::experts::source::Source;
 use crate::experts::{ExpertRunner, Room, Store, tier};
-use crate::settings::{Count, Fraction, Name};
+use crate::settings::{Count, Name};
 use crate::{Model, Result, Settings};
 
 impl Runner {
@@ -50,14 +50,12 @@ impl Runner {
         let choice = backend.choice();
         let cpu_share = store.as_ref().map_or(0.0, Store::cpu_share);
         let settings = Settings {
-            cpu_share: Some(Fraction(cpu_share)),
-            prefetch: if cpu_share > 0.0 { Count(0) } else { settings.prefetch },
             expert_cache_slots: plan.slots.map(Count),
             prefill_chunk: Some(Count(plan.batch)),
             threads: Some(Count(choice.threads)),
             isa: choice.isa.map(Name::new),
             ssd_cache_policy: tier::policy(settings),
-            ..settings.clone().with_kernels(Some(plan.device), choice)
+            ..settings.clone().with_kernels(Some(plan.device), choice).with_cpu_share(cpu_share)
         };
         let mut runner = Runner {
             experts: ExpertRunner::new(model.clone(), None, settings.prefetch.0),

@@ -208,6 +208,12 @@ impl Settings {
         }
     }
 
+    /// Any share turns prefetch off, as the timing of guesses would decide which experts the CPU gets.
+    pub(crate) fn with_cpu_share(self, share: f32) -> Settings {
+        let prefetch = if share > 0.0 { Count(0) } else { self.prefetch };
+        Settings { cpu_share: Some(Fraction(share)), prefetch, ..self }
+    }
+
     pub(crate) fn choice(&self, device: Device) -> Choice {
         Choice {
             projection: self.projection.map(Name::get),

@@ -130,7 +130,7 @@ impl Generator {
                 }
             }
             let Some(spare) = (prompt.len() + limit - 1).checked_sub(all.len()) else { break at_limit };
-            // Guesses would change the cache, and through a route policy the tokens.
+            // Guesses would change the cache, and through a route policy or the CPU's share the tokens.
             let guesses = if self.speculate && !self.session.settings().depends_on_cache() {
                 speculator.guess(&all)
             } else {

@@ -40,7 +40,6 @@ pub type Rows = Vec<Vec<f32>>;
 
 pub struct Recorded<'a> {
     layers: usize,
-    /// Only its number formats are the arm's.
     pub activations: Activations,
     pub kv_type: KvType,
     pub runs: Vec<Run<'a>>,
