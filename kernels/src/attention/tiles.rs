@@ -8,6 +8,7 @@ use super::cache::{Element, Tile};
 use super::{KvCache, Queries};
 use crate::format::panel::Panel;
 use crate::pool::Disjoint;
+use crate::projection::Ahead;
 use crate::simd::{Simd, each, with_simd};
 use crate::{Format, Isa, KvType, PAGE, math};
 
@@ -105,7 +106,8 @@ impl<'a> Block<'a> {
                 continue;
             }
             let tile = self.cache.tile::<E>(index, self.kv_head);
-            let mut next = self.cache.tile::<E>((index + 1).min((self.end() - 1) / TILE), self.kv_head).keys.as_ptr();
+            let next = self.cache.tile::<E>((index + 1).min((self.end() - 1) / TILE), self.kv_head).keys.as_ptr();
+            let mut next = Ahead::new(next.cast(), size_of_val(tile.keys) + size_of_val(tile.values), 0);
             scales.resize(tile.scales.len(), 0.0);
             for (narrow, wide) in tile.scales.chunks_exact(S::LANES).zip(scales.chunks_exact_mut(S::LANES)) {
                 s.store(s.load_f16(narrow), wide);
@@ -232,7 +234,7 @@ impl Partial {
     #[inline(never)]
     fn weigh_latents<S: Simd>(&mut self, s: S, size: usize, depth: usize) {
         let values = Operand { rows: &self.latents, stride: size, depth, scales: Scales::OfValues(&[]) };
-        let mut next = self.latents.as_ptr();
+        let mut next = Ahead::new(self.latents.as_ptr().cast(), 0, 0);
         s.enable(
             #[inline(always)]
             || multiply(s, self.scores.as_flattened(), TILE, values, &mut next, &mut self.values),
@@ -294,12 +296,12 @@ fn multiply<S: Simd, E: Element>(
     factors: &[f32],
     factor_stride: usize,
     operand: Operand<E>,
-    next: &mut *const E,
+    next: &mut Ahead,
     out: &mut [f32],
 ) {
     let rows = out.len() / operand.stride;
     let mut row = 0;
-    let mut ahead = *next;
+    let mut ahead = Some(*next);
     while row < rows {
         let factors = &factors[row * factor_stride..];
         let out = &mut out[row * operand.stride..];
@@ -309,9 +311,9 @@ fn multiply<S: Simd, E: Element>(
             2.. => across::<S, E, 2, 4>(s, factors, factor_stride, operand, ahead, out),
             _ => across::<S, E, 1, 4>(s, factors, factor_stride, operand, ahead, out),
         };
-        ahead = operand.rows.as_ptr();
+        ahead = None;
     }
-    *next = next.wrapping_add(operand.rows.len());
+    *next = next.after(size_of_val(operand.rows));
 }
 
 /// All columns of `R` rows, `C` vectors at a time while they last. Returns `R`.
@@ -321,7 +323,7 @@ fn across<S: Simd, E: Element, const R: usize, const C: usize>(
     factors: &[f32],
     factor_stride: usize,
     operand: Operand<E>,
-    ahead: *const E,
+    ahead: Option<Ahead>,
     out: &mut [f32],
 ) -> usize {
     let factors: [&[f32]; R] = each!(row => &factors[row * factor_stride..][..operand.depth]);
@@ -342,17 +344,16 @@ fn patch<S: Simd, E: Element, const R: usize, const C: usize>(
     factors: [&[f32]; R],
     Operand { rows, stride, depth, scales }: Operand<E>,
     column: usize,
-    ahead: *const E,
+    ahead: Option<Ahead>,
     out: &mut [f32],
 ) -> usize {
     let width = C * S::LANES;
     let mut sums: [[_; C]; R] = each!(r => each!(c => s.load(&out[r * stride + column + c * S::LANES..])));
-    let mut ahead = ahead.wrapping_add(column * depth);
+    let mut ahead = ahead.map(|ahead| ahead.after(column * depth * size_of::<E>()).by(width * size_of::<E>()));
     for (k, row) in (0..depth).zip(rows.chunks_exact(stride)) {
-        for line in 0..(width * size_of::<E>()).div_ceil(64) {
-            s.prefetch(ahead.cast::<u8>().wrapping_add(64 * line));
+        if let Some(ahead) = &mut ahead {
+            ahead.advance(s);
         }
-        ahead = ahead.wrapping_add(width);
         let row = &row[column..column + width];
         let mut elements: [_; C] = each!(c => E::load(s, &row[c * S::LANES..]));
         if E::IS_SCALED {
