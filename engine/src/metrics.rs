@@ -53,7 +53,7 @@ pub struct Metrics {
     pub hits: u64,
     /// Requests whose read began only when the router asked.
     pub misses: u64,
-    /// Those of the misses that the CPU computed for a GPU, and that were not read.
+    /// The requests that the CPU computed for a GPU: misses, which were then not read, and uploads that would have been late.
     pub cpu_experts: u64,
     /// Requests for an expert that had been read, or was being read, on a guess.
     pub prefetch_used: u64,

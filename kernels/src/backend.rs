@@ -4,12 +4,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
+use crate::cpu::{Delivery, Helper};
 use crate::grouping::{Grouper, Job, Part, Split};
 use crate::routing::Routes;
 use crate::{
-    Attention, Batch, Buffer, Choice, ConvolutionShape, DeltaNet, Error, Ffn, Linear, Map, Matrix, Memory, PageKind,
-    Pick, Pool, Result, Router, View,
+    Attention, Batch, Buffer, Choice, Combination, ConvolutionShape, DeltaNet, Error, Ffn, Linear, Map, Matrix, Memory,
+    PageKind, Pick, Pool, Result, Router, View,
 };
 
 /// Norms, mixers, routers and the head.
@@ -59,6 +61,11 @@ pub trait Dense {
     /// What `router` would choose from `rms_norm(Residual) * norm`, or else from `Normed`. Changes no buffer and no route.
     fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>>;
 
+    /// Announces such a call, so that a GPU can bring its answer with the next [`Experts::routes`].
+    fn expect_early(&mut self, _norm: Option<&Matrix>, _router: &Router) -> Result<()> {
+        Ok(())
+    }
+
     /// `logit_scale * head × Normed` for at most [`crate::Capacity::LOGIT_ROWS`] rows. With `greedy`, only each
     /// row's largest logit need be right.
     fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>>;
@@ -86,25 +93,6 @@ impl Convolution<'_> {
     }
 }
 
-/// Which outputs of a feed-forward block are summed: the weighted routed ones in rank order, then the shared one.
-#[derive(Clone, Copy)]
-pub struct Combination<'a> {
-    pub routed: bool,
-    /// A further factor for each expert.
-    pub expert_scales: Option<&'a Matrix>,
-    pub shared: bool,
-    /// Whether the shared output is multiplied by the sigmoid of the token's one value in `Packed`.
-    pub is_shared_gated: bool,
-    /// The residual has `residual_scale` times the sum added to it. Any other buffer is set to the sum.
-    pub to: Buffer,
-}
-
-impl Combination<'_> {
-    pub fn plain(routed: bool, shared: bool) -> Self {
-        Combination { routed, expert_scales: None, shared, is_shared_gated: false, to: Buffer::Residual }
-    }
-}
-
 pub struct Logits<'a> {
     pub values: &'a [f32],
     /// Whether they were [pruned](crate::pruning) or left on a GPU, so that all but a row's largest may be anywhere below it.
@@ -124,6 +112,12 @@ pub trait Experts {
 
     fn grouper(&self) -> Grouper;
 
+    /// Announces that the next jobs are streamed copies of these. A single token's weights may then be in use until
+    /// [`Experts::combine`] has finished.
+    fn expect_jobs(&mut self, _experts: &[Ffn], _shared: Option<&Ffn>) -> Result<()> {
+        Ok(())
+    }
+
     /// One dispatch. No expert may have two jobs in it.
     fn run_jobs(&mut self, jobs: &[Job], split: Split) -> Result<()>;
 
@@ -132,8 +126,13 @@ pub trait Experts {
         run_in_groups(self, experts, shared)
     }
 
-    /// Takes some routed outputs from a [helper](crate::cpu::Helper). `outputs` has a row for each branch of the batch.
-    fn set_outputs(&mut self, _branches: &[u32], _outputs: &[f32]) -> Result<()> {
+    /// What can compute a decode step's routed experts on the CPU with this back end's bits, if anything can.
+    fn helper(&mut self) -> Result<Option<Helper>> {
+        Ok(None)
+    }
+
+    /// Leaves some routed branches to such a helper. [`Experts::combine`] waits until the result is filled or dropped.
+    fn leave_to_helper(&mut self, _branches: &[u32]) -> Result<Delivery> {
         Err(Error("only a GPU takes experts' outputs from the CPU".into()))
     }
 
@@ -148,8 +147,7 @@ pub(crate) fn run_in_groups(
     let mut jobs = Vec::new();
     if !experts.is_empty() {
         let routes = backend.routes(false)?;
-        let job =
-            |(expert, ffn)| Job { expert: Some(expert), ffn, part: Part::Whole, tokens: routes.tokens_of(expert) };
+        let job = |(expert, ffn)| Job::routed(expert, ffn, routes);
         jobs.extend(experts.iter().enumerate().map(job).filter(|job| job.tokens > 0));
     }
     let tokens = backend.tokens();
@@ -235,4 +233,10 @@ pub trait Bus: Send + Sync {
 
     /// Copies `bytes` to the GPU's copy of some slots, at the host address `to`. No kernel may be using that part.
     fn send(&self, bytes: &[u8], to: *const u8) -> Result<()>;
+
+    /// Starts such a copy, after those that were started before. Its bytes must not change while the bus lives.
+    fn start(&self, from: &Arc<Memory>, span: Range<usize>, to: *const u8) -> Result<()>;
+
+    /// If the oldest started copy is over, forgets it and returns how long it took. It never waits.
+    fn finished(&self) -> Option<Result<Duration>>;
 }

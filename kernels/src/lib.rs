@@ -7,6 +7,7 @@ pub mod attention;
 mod backend;
 mod batch;
 mod choice;
+mod combination;
 pub mod cpu;
 mod format;
 pub mod gpu;
@@ -32,9 +33,10 @@ pub mod validate;
 mod variant;
 mod view;
 
-pub use backend::{Backend, Bus, Combination, Convolution, Dense, DeviceTime, Experts, Logits};
+pub use backend::{Backend, Bus, Convolution, Dense, DeviceTime, Experts, Logits};
 pub use batch::{Batch, PAGE, PageKind, Segment, States};
 pub use choice::{Activations, Choice, Device, KvType};
+pub use combination::Combination;
 pub use format::Format;
 pub use layer::{
     Attention, BranchNorms, DeltaNet, FeedForward, Ffn, Latent, Layer, Linear, Mixer, MixerKind, Ngrams, Norm,

@@ -47,10 +47,11 @@ impl Memory {
         Ok(Arc::new(Memory { map: MmapOptions::new().map_raw_read_only(file)?, writable: false, is_file: true }))
     }
 
-    /// Has the system provide the pages of writable memory now. It is a hint: otherwise the first write does.
-    pub fn commit(&self) {
+    /// Has the system provide some pages of writable memory now. It is a hint: otherwise the first write does.
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    pub fn commit(&self, range: Range<usize>) {
         #[cfg(target_os = "linux")]
-        let _ = self.map.advise(memmap2::Advice::PopulateWrite);
+        let _ = self.map.advise_range(memmap2::Advice::PopulateWrite, range.start, range.len());
     }
 
     /// Keeps a range from being compressed or swapped, as far as the system allows. What was released must be held

@@ -45,6 +45,8 @@ struct Shared {
     seats: Vec<Line<Seat>>,
     panicked: AtomicBool,
     stopping: AtomicBool,
+    /// How long an idle thread spins, in microseconds.
+    spin: AtomicU64,
 }
 
 pub struct Pool {
@@ -57,6 +59,7 @@ impl Pool {
     pub fn new(threads: usize) -> crate::Result<Pool> {
         let seats = (0..threads.max(1)).map(|_| Line::default()).collect();
         let mut pool = Pool { shared: Arc::new(Shared { seats, ..Shared::default() }), helpers: Vec::new() };
+        pool.spin_for(SPIN);
         for seat in 1..threads {
             let shared = pool.shared.clone();
             let helper = thread::Builder::new().name("particle-compute".into()).spawn(move || shared.serve(seat));
@@ -64,6 +67,11 @@ impl Pool {
                 .push(helper.map_err(|cause| crate::Error(format!("cannot start {threads} threads: {cause}")))?);
         }
         Ok(pool)
+    }
+
+    /// How long an idle thread stays awake.
+    pub(crate) fn spin_for(&mut self, time: Duration) {
+        self.shared.spin.store(time.as_micros() as u64, Relaxed);
     }
 
     pub fn threads(&self) -> usize {
@@ -142,7 +150,7 @@ impl Pool {
         }
         shared.drain(0, work);
         shared.state.fetch_and(!OPEN, SeqCst);
-        while !spin_until(|| shared.state.load(SeqCst) & INSIDE == 0) {
+        while !spin_until(SPIN, || shared.state.load(SeqCst) & INSIDE == 0) {
             thread::sleep(Duration::from_micros(20));
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
@@ -154,7 +162,7 @@ impl Shared {
         let mut last_step = 0;
         while !self.stopping.load(SeqCst) {
             let is_new = |state: u64| state & OPEN != 0 && state / STEP != last_step;
-            if !spin_until(|| is_new(self.state.load(Relaxed))) {
+            if !spin_until(Duration::from_micros(self.spin.load(Relaxed)), || is_new(self.state.load(Relaxed))) {
                 self.seats[seat].0.parked.store(true, SeqCst);
                 if !is_new(self.state.load(SeqCst)) {
                     thread::park();
@@ -193,8 +201,8 @@ impl Shared {
     }
 }
 
-/// Whether `done` came true within [`SPIN`].
-fn spin_until(done: impl Fn() -> bool) -> bool {
+/// Whether `done` came true within `time`.
+fn spin_until(time: Duration, done: impl Fn() -> bool) -> bool {
     let mut start = None;
     loop {
         for _ in 0..64 {
@@ -203,7 +211,7 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
             }
             std::hint::spin_loop();
         }
-        if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+        if start.get_or_insert_with(Instant::now).elapsed() > time {
             return false;
         }
     }

@@ -122,6 +122,13 @@ impl ExpertCache {
         chosen.into_iter().zip(victims).map(|((_, expert), slot)| Load { expert, slot }).collect()
     }
 
+    /// A place for the most valuable of `picked` that is not cached, if one that is worth less and not picked can go.
+    pub fn best_of(&self, picked: &[bool]) -> Option<Load> {
+        let expert = self.split(picked).1.pop()?;
+        let slot = *self.victims(picked).first()?;
+        (self.value_in(slot) < self.values[expert]).then_some(Load { expert, slot })
+    }
+
     /// The exchange that would add the most value, and how much, if any would.
     pub fn best_exchange(&self) -> Option<(f64, Load)> {
         let held = self.marks(self.held());

@@ -1,126 +1,172 @@
-//! Has the CPU compute some of the experts that a GPU has missed, while the others are uploaded.
+//! Has the CPU compute the experts that it can finish before the bus would have brought them to the GPU.
 //!
-//! The two round differently, so which of them gets an expert must not depend on any timing. It follows from the
-//! cache, and with prefetch off the cache follows from the picks alone.
+//! Both give the same bits, so the split may follow their speeds of the moment. The CPU works on threads of its own,
+//! which leaves the runner's thread to start uploads and kernels meanwhile. The GPU itself waits for the outputs.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use particle_kernels::cpu::Helper;
-use particle_kernels::grouping::{Job, Part};
+use particle_kernels::cpu::{Delivery, Helper};
 use particle_kernels::routing::Routes;
-use particle_kernels::{Backend, Buffer, Choice, Ffn, Shape};
+use particle_kernels::{Backend, Buffer, Ffn};
 
 use super::cache::ExpertCache;
+use super::copies::Copies;
 use super::planner::Row;
 use super::source::ExpertId;
 use super::uploads::Uploads;
-use crate::metrics::Metrics;
-use crate::timings::Timing;
-use crate::{Model, Result, Settings};
+use crate::{Error, Model, Result, Settings};
 
-/// A measured share is a multiple of one in this many.
-const STEPS: f64 = 8.0;
-/// The layers that are timed for it.
-const TRIALS: usize = 9;
+/// What a further token adds to an expert's time on the CPU, whose weights are read once.
+const FURTHER_TOKEN: f32 = 0.3;
+/// What the GPU still needs once an expert has arrived.
+const AFTER_UPLOAD: Duration = Duration::from_micros(20);
+
+struct Task {
+    normed: Vec<f32>,
+    routes: Routes,
+    experts: Vec<(usize, Ffn)>,
+    delivery: Delivery,
+}
+
+/// How long a task took.
+type Reply = particle_kernels::Result<Duration>;
 
 pub struct Hybrid {
     model: Arc<Model>,
-    uploads: Arc<Uploads>,
-    helper: Helper,
-    pub share: f32,
-    /// The experts of the current layer that it has yet to compute.
+    /// `None` to go by the speeds.
+    share: Option<f32>,
+    /// The time for one expert and one token, as a running mean.
+    each: Duration,
+    /// The experts of the current layer that the CPU has, and how many times `each` they come to.
     pub taken: Vec<usize>,
-    normed: Vec<f32>,
+    work: f32,
+    is_running: bool,
+    tasks: Option<Sender<Task>>,
+    replies: Receiver<Reply>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Hybrid {
-    /// `None` if the CPU gets no share. A measurement overwrites the GPU's copy of `slot`.
-    pub fn new(
-        model: Arc<Model>,
-        settings: &Settings,
-        shape: &Shape,
-        choice: &Choice,
-        uploads: Arc<Uploads>,
-        slot: *const u8,
-    ) -> Result<Option<Hybrid>> {
-        if settings.cpu_share.is_some_and(|share| share.0 == 0.0) {
+    /// `None` if the CPU is to get no share, or cannot give the GPU's bits.
+    pub fn new(model: &Arc<Model>, settings: &Settings, backend: &mut dyn Backend) -> Result<Option<Hybrid>> {
+        let share = settings.cpu_share.map(|share| share.0);
+        let suits = model.weights.routed().flat_map(|routed| &routed.experts).all(Helper::can_run);
+        let Some(helper) = (if suits && share != Some(0.0) { backend.helper()? } else { None }) else {
             return Ok(None);
-        }
-        let bytes = model.expert_bytes();
-        let helper = Helper::new(shape, choice)?;
-        let mut hybrid = Hybrid { model, uploads, helper, share: 0.0, taken: Vec::new(), normed: Vec::new() };
-        let Choice { activations, threads, .. } = choice;
-        let question = format!("cpu-share {shape:?} {bytes} {activations} {threads} {}", settings.emulated_bus_mbps.0);
-        hybrid.share = match settings.cpu_share {
-            Some(share) => share.0,
-            None if hybrid.trials(shape).is_empty() => 0.0,
-            None => Timing::of(&question).recall_or(|| hybrid.measure(shape, slot))?,
         };
-        Ok((hybrid.share > 0.0).then_some(hybrid))
+        let (tasks, inbox) = mpsc::channel();
+        let (outbox, replies) = mpsc::channel();
+        let thread =
+            thread::Builder::new().name("particle-compute".into()).spawn(move || serve(helper, &inbox, &outbox));
+        Ok(Some(Hybrid {
+            model: model.clone(),
+            share,
+            each: Duration::ZERO,
+            taken: Vec::new(),
+            work: 0.0,
+            is_running: false,
+            tasks: Some(tasks),
+            replies,
+            thread: Some(thread.map_err(|cause| Error::Invalid(format!("cannot start a thread: {cause}")))?),
+        }))
     }
 
-    /// The first `top_k` experts of some layers, if they are in the host's memory.
-    fn trials(&self, shape: &Shape) -> Vec<Vec<Ffn>> {
-        let experts = |layer| {
-            (0..shape.mixture.top_k)
-                .map(|expert| self.uploads.in_host(&self.model, ExpertId { layer, expert }))
-                .collect()
-        };
-        self.model.routed_layers().filter_map(experts).take(TRIALS).collect()
-    }
-
-    /// The share with which the cores and the bus take equally long.
-    fn measure(&mut self, shape: &Shape, slot: *const u8) -> Result<f32> {
-        let mut routes = Routes::default();
-        routes.scores = vec![1.0; shape.mixture.experts];
-        routes.assign(&shape.mixture, &Vec::from_iter(0..shape.mixture.top_k as u32))?;
-        let normed = vec![1.0; shape.hidden];
-        let mut shares = Vec::new();
-        for experts in self.trials(shape) {
-            let start = Instant::now();
-            self.helper.run(&normed, &routes, &jobs(experts.iter().enumerate(), &routes))?;
-            let on_cpu = start.elapsed();
-            experts.iter().flat_map(Ffn::matrices).try_for_each(|matrix| self.uploads.send(matrix.bytes(), slot))?;
-            shares.push(1.0 - on_cpu.div_duration_f64(start.elapsed()));
+    /// Chooses its experts of a decode step, and clears those that are not cached in `needed`.
+    pub fn take(
+        &mut self,
+        layer: usize,
+        rows: &[Row],
+        routes: &Routes,
+        copies: &Copies,
+        cache: &ExpertCache,
+        needed: &mut [bool],
+    ) {
+        if rows.len() > Helper::TOKENS || !rows.iter().all(|row| row.is_decode) {
+            return;
         }
-        shares.sort_by(f64::total_cmp);
-        // The bus keeps a part, or the cache would never change.
-        Ok(((shares[shares.len() / 2] * STEPS).round().min(STEPS - 1.0) / STEPS) as f32)
+        // The experts in the order in which they would arrive. Those that are least worth keeping come last.
+        let (_, mut missed) = cache.split(needed);
+        let count = missed.len();
+        missed.retain(|&expert| copies.uploads.holds(ExpertId { layer, expert }));
+        let under_way = copies.experts().map(|id| (id.layer == layer && needed[id.expert]).then_some(id.expert));
+        let line = Vec::from_iter(under_way.chain(missed.iter().rev().copied().map(Some)));
+        self.work = 0.0;
+        for (place, expert) in line.into_iter().enumerate().rev().filter_map(|(place, it)| Some((place, it?))) {
+            let work = self.work + 1.0 + FURTHER_TOKEN * (routes.tokens_of(expert) - 1) as f32;
+            let pays = match self.share {
+                Some(share) => place >= copies.len() && self.taken.len() < (share * count as f32).round() as usize,
+                None => self.each.mul_f32(work) <= copies.time_for(place + 1) + AFTER_UPLOAD,
+            };
+            if !pays {
+                // A slow spell must not keep the CPU out for good.
+                self.each = self.each.mul_f32(if self.taken.is_empty() { 0.999 } else { 1.0 });
+                break;
+            }
+            self.work = work;
+            self.taken.push(expert);
+            needed[expert] = place < copies.len();
+        }
     }
 
-    /// Takes its share of a decode step's misses out of `needed`: those that are least worth keeping.
-    pub fn take(&mut self, layer: usize, rows: &[Row], cache: &ExpertCache, needed: &mut [bool]) {
-        let (_, missed) = cache.split(needed);
-        let is_step = rows.len() <= Helper::TOKENS && rows.iter().all(|row| row.is_decode);
-        let count = if is_step { (self.share * missed.len() as f32).round() as usize } else { 0 };
-        let in_host = missed.into_iter().filter(|&expert| self.uploads.holds(ExpertId { layer, expert }));
-        self.taken = in_host.take(count).collect();
-        self.taken.iter().for_each(|&expert| needed[expert] = false);
+    /// Starts on its experts, if it has not yet. `Normed` must be their input.
+    pub fn start(&mut self, layer: usize, uploads: &Uploads, backend: &mut dyn Backend) -> Result<()> {
+        if self.is_running || self.taken.is_empty() {
+            return Ok(());
+        }
+        let in_host = |&expert| Some((expert, uploads.in_host(&self.model, ExpertId { layer, expert })?));
+        let routes = backend.routes(false)?.clone();
+        let branches = Vec::from_iter(self.taken.iter().flat_map(|&expert| routes.routed_to(expert).1).copied());
+        let task = Task {
+            normed: backend.read(Buffer::Normed, self.model.config.shape.hidden)?.to_vec(),
+            routes,
+            experts: self.taken.iter().filter_map(in_host).collect(),
+            delivery: backend.leave_to_helper(&branches)?,
+        };
+        self.is_running = self.tasks.as_ref().is_some_and(|tasks| tasks.send(task).is_ok());
+        if self.is_running { Ok(()) } else { Err(lost()) }
     }
 
-    /// Fetches the experts' input. It goes before the GPU's own experts, so that it does not wait for them.
-    pub fn begin(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        if !self.taken.is_empty() {
-            backend.read(Buffer::Normed, self.model.config.shape.hidden)?.clone_into(&mut self.normed);
+    /// Waits for its last task, and fails if that did.
+    pub fn settle(&mut self) -> Result<()> {
+        self.taken.clear();
+        if std::mem::take(&mut self.is_running) {
+            let time = self.replies.recv().map_err(|_| lost())??.div_f32(self.work);
+            self.each = if self.each.is_zero() { time } else { (self.each * 7 + time.min(self.each * 2)) / 8 };
         }
         Ok(())
     }
+}
 
-    /// Computes the experts that it has taken, and gives their outputs to the GPU.
-    pub fn run(&mut self, layer: usize, backend: &mut dyn Backend, metrics: &mut Metrics) -> Result<()> {
-        let in_host = |expert| Some((expert, self.uploads.in_host(&self.model, ExpertId { layer, expert })?));
-        let experts = Vec::from_iter(self.taken.drain(..).filter_map(in_host));
-        let routes = backend.routes(false)?;
-        let branches = Vec::from_iter(experts.iter().flat_map(|&(expert, _)| routes.routed_to(expert).1).copied());
-        let jobs = jobs(experts.iter().map(|(expert, ffn)| (*expert, ffn)), routes);
-        let outputs = self.helper.run(&self.normed, routes, &jobs)?;
-        metrics.cpu_experts += experts.len() as u64;
-        Ok(backend.set_outputs(&branches, outputs)?)
+impl Drop for Hybrid {
+    fn drop(&mut self) {
+        self.tasks = None;
+        self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn jobs<'a>(experts: impl Iterator<Item = (usize, &'a Ffn)>, routes: &Routes) -> Vec<Job<'a>> {
-    let job = |(expert, ffn)| Job { expert: Some(expert), ffn, part: Part::Whole, tokens: routes.tokens_of(expert) };
-    experts.map(job).collect()
+fn lost() -> Error {
+    Error::Invalid("computing an expert on the CPU panicked".into())
+}
+
+fn serve(mut helper: Helper, tasks: &Receiver<Task>, replies: &Sender<Reply>) {
+    while let Some(Task { normed, routes, experts, delivery }) = next(tasks) {
+        let start = Instant::now();
+        let outcome = helper.run(&normed, &routes, &experts, delivery);
+        let _ = replies.send(outcome.map(|()| start.elapsed()));
+    }
+}
+
+/// Waking a thread takes about as long as an expert does, so this one stays awake between layers.
+fn next(tasks: &Receiver<Task>) -> Option<Task> {
+    let start = Instant::now();
+    while start.elapsed() < Helper::SPIN {
+        match tasks.try_recv() {
+            Err(TryRecvError::Empty) => thread::yield_now(),
+            outcome => return outcome.ok(),
+        }
+    }
+    tasks.recv().ok()
 }

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod cache;
+mod copies;
 mod health;
 mod hybrid;
 mod id;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use particle_kernels::{Backend, Ffn, Routed};
+use particle_kernels::{Backend, Ffn, Matrix, Routed, Router};
 
 use super::planner::{Row, lookahead};
 use super::store::Store;
@@ -91,7 +91,15 @@ impl ExpertRunner {
         recorder: &mut Recorder,
     ) -> Result<()> {
         if let Some(store) = self.store.as_mut().filter(|_| is_routed) {
+            let next = store.planner.lookahead(layer, &self.rows).next().filter(|_| store.planner.needs_early_router());
+            if let Some((norm, router)) = next.and_then(|(later, _)| early_router(&self.model, later)) {
+                backend.expect_early(norm, router)?;
+            }
             store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
+            // With norms of its own, the routed branch does not have its input yet.
+            if self.model.weights.layers[layer].feed_forward.norms.is_none() {
+                store.start_helping(layer, backend)?;
+            }
         }
         if self.store.is_some() || self.trace.is_some() {
             self.look_ahead(layer, backend, recorder)?;
@@ -110,9 +118,21 @@ impl ExpertRunner {
         recorder: &mut Recorder,
     ) -> Result<()> {
         match (&mut self.store, routed) {
-            (Some(store), Some(_)) => store.compute(layer, shared, backend, cancel, recorder),
+            (Some(store), Some(routed)) => {
+                backend.expect_jobs(&routed.experts, shared)?;
+                store.compute(layer, shared, backend, cancel, recorder)
+            }
             (_, routed) => Ok(backend.run_resident(routed.map_or(&[], |routed| &routed.experts), shared)?),
         }
+    }
+
+    /// Once the back end has all of a layer's work.
+    pub fn end_layer(&mut self, layer: usize, recorder: &mut Recorder) -> Result<()> {
+        self.store.iter_mut().try_for_each(|store| store.end_layer(layer, recorder))
+    }
+
+    pub fn end_batch(&mut self) -> Result<()> {
+        self.store.iter_mut().try_for_each(Store::settle)
     }
 
     /// Asks the predictor about the layers after `layer`, and starts reading its answer.
@@ -122,13 +142,8 @@ impl ExpertRunner {
         let wants_router =
             self.trace.is_some() || self.store.as_ref().is_some_and(|store| store.planner.needs_early_router());
         for (later, ahead) in lookahead(self.model.routed_layers(), layer, depth, self.rows.len()) {
-            let weights = &self.model.weights.layers[later];
-            let early = match weights.feed_forward.routed.as_ref().filter(|_| wants_router) {
-                Some(Routed { router, .. }) => {
-                    // Mixing several streams anew would cost more than it improves on this layer's input.
-                    let plain = weights.ffn_norm.streams.is_none().then_some(&weights.ffn_norm.weights);
-                    backend.route_early(router.norm.as_ref().or(plain), router)?
-                }
+            let early = match early_router(&self.model, later).filter(|_| wants_router) {
+                Some((norm, router)) => backend.route_early(norm, router)?,
                 None => Vec::new(),
             };
             if let Some(batch) = self.trace.as_mut().and_then(|trace| trace.batches.last_mut()) {
@@ -136,8 +151,7 @@ impl ExpertRunner {
             }
             if let Some(store) = self.store.as_mut().filter(|_| asked.contains(&(later, ahead))) {
                 let early = if store.planner.needs_early_router() { &early[..] } else { &[] };
-                let expected = store.planner.predict(later, ahead, &self.rows, early)?;
-                store.prefetch(later, ahead, &self.rows, &expected, recorder)?;
+                store.prefetch(later, ahead, &self.rows, early, recorder)?;
             }
         }
         Ok(())
@@ -161,4 +175,13 @@ impl ExpertRunner {
         self.store.iter_mut().for_each(|store| store.clear(recorder));
         self.trace.iter_mut().for_each(|trace| trace.batches.push(Batch { clear: true, ..Batch::default() }));
     }
+}
+
+/// A layer's router, with the norm to run it early by.
+fn early_router(model: &Model, layer: usize) -> Option<(Option<&Matrix>, &Router)> {
+    let weights = &model.weights.layers[layer];
+    let router = &weights.feed_forward.routed.as_ref()?.router;
+    // Mixing several streams anew would cost more than it improves on this layer's input.
+    let plain = weights.ffn_norm.streams.is_none().then_some(&weights.ffn_norm.weights);
+    Some((router.norm.as_ref().or(plain), router))
 }

@@ -21,10 +21,14 @@ impl Throttle {
         self.rate > 0.0
     }
 
+    pub fn time_for(&self, bytes: usize) -> Duration {
+        if self.is_on() { Duration::from_secs_f64(bytes as f64 / self.rate) } else { Duration::ZERO }
+    }
+
     /// When a read that is asked for `now` ends. Idle time earns no credit.
-    fn book(&self, now: Instant, bytes: usize) -> Instant {
+    pub fn book(&self, now: Instant, bytes: usize) -> Instant {
         let mut busy_until = lock(&self.busy_until);
-        *busy_until = now.max(*busy_until) + Duration::from_secs_f64(bytes as f64 / self.rate);
+        *busy_until = now.max(*busy_until) + self.time_for(bytes);
         *busy_until
     }
 

@@ -6,21 +6,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 use particle_kernels::{Bus, Ffn, Memory, parallel};
 
 use super::health::Health;
+use super::reader::Read;
 use super::source::{ExpertId, Extent, Placement, Source, check_spans};
 use super::throttle::Throttle;
 use crate::settings::Io;
 use crate::{Model, Result, Settings};
 
-/// What metrics count the bytes of pinned experts under.
-const PINNED: &str = "host-memory";
-const THROTTLED: &str = "host-memory (emulated rate)";
 /// Memory is pinned in blocks, since a system such as WSL may give only a part of what is asked.
 const BLOCK_BYTES: usize = 256 << 20;
 
 pub struct Uploads {
     source: Arc<dyn Source>,
-    bus: Arc<dyn Bus>,
-    throttle: Throttle,
+    pub bus: Arc<dyn Bus>,
+    pub throttle: Throttle,
     /// The experts in the host's memory. Each lies as in a slot, from this offset on.
     places: HashMap<ExpertId, (Arc<Memory>, usize)>,
     /// Idle buffers of the largest slot's size, pinned if that is possible. There are never more than read workers.
@@ -45,7 +43,7 @@ impl Uploads {
         });
         let mut held = Vec::new();
         let mut end = 0;
-        for (id, placement) in all.take_while(|_| room > 0) {
+        for (id, placement) in all.take_while(|_| room > 0 && !source.parks()) {
             let extents = source.reads(id, placement);
             let span = end..end + extents.iter().map(|extent| extent.span.end).max().unwrap_or(0);
             if span.end <= room {
@@ -95,8 +93,19 @@ impl Uploads {
         Some(Placement::of(model, expert).ffn(expert, block, *base))
     }
 
-    /// See [`Bus::send`].
-    pub fn send(&self, bytes: &[u8], slot: *const u8) -> Result<()> {
+    /// Starts a read of an expert that it [holds](Uploads::holds).
+    pub fn start(&self, Read { id, extent, memory, base, .. }: &Read) -> Result<()> {
+        let (block, start) = &self.places[id];
+        let to = memory.raw().as_ptr().wrapping_add(base + extent.span.start);
+        Ok(self.bus.start(block, start + extent.span.start..start + extent.span.end, to)?)
+    }
+
+    /// What metrics count the bytes of those under.
+    pub fn name(&self) -> &'static str {
+        if self.throttle.is_on() { "host-memory (emulated rate)" } else { "host-memory" }
+    }
+
+    fn send(&self, bytes: &[u8], slot: *const u8) -> Result<()> {
         Ok(self.throttle.read(bytes.len(), || self.bus.send(bytes, slot))?)
     }
 
@@ -122,21 +131,21 @@ impl Source for Uploads {
             let name = self.source.read(id, extent, out)?;
             return self.send(out, out.as_ptr()).map(|()| name);
         }
-        match self.places.get(&id) {
-            Some((block, base)) => {
-                let bytes = block.bytes(base + extent.span.start..base + extent.span.end);
-                self.send(bytes, out.as_ptr()).map(|()| if self.throttle.is_on() { THROTTLED } else { PINNED })
-            }
-            None => self.read_staged(id, extent, out.as_ptr()),
-        }
+        self.read_staged(id, extent, out.as_ptr())
     }
 
     fn io(&self) -> Io {
         self.source.io()
     }
 
+    /// An expert in the host's memory goes in one piece, by [`Uploads::start`].
     fn reads(&self, id: ExpertId, placement: Placement) -> Vec<Extent> {
-        self.source.reads(id, placement)
+        let extents = self.source.reads(id, placement);
+        if !self.holds(id) {
+            return extents;
+        }
+        let bytes = extents.iter().map(|extent| extent.bytes.len()).sum();
+        vec![Extent { shard: 0, bytes: 0..bytes, span: 0..extents.last().map_or(0, |last| last.span.end) }]
     }
 
     fn parks(&self) -> bool {

@@ -70,12 +70,12 @@ impl MappedFile {
         self.check_unchanged().err().unwrap_or_else(|| Error::io(&self.path, cause))
     }
 
-    /// Brings a range into memory now, so that no step waits for page faults. With `lock` it also stays there, as
-    /// far as the system allows. Both are hints: whatever they miss is faulted in on use.
-    pub(crate) fn load(&self, range: std::ops::Range<usize>, lock: bool) {
+    /// Brings a range into memory now, so that no step waits for page faults. It is a hint: whatever it misses is faulted
+    /// in on use. Huge pages load faster, but bring in the range's neighbours, for which streaming has no room.
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    pub(crate) fn load(&self, range: std::ops::Range<usize>, in_huge_pages: bool) {
         #[cfg(target_os = "linux")]
-        if !lock {
-            // Huge pages load faster. They also bring in the range's neighbours, for which streaming has no room.
+        if in_huge_pages {
             let _ = self.memory.raw().advise_range(memmap2::Advice::HugePage, range.start, range.len());
         }
         #[cfg(target_os = "linux")]
@@ -83,9 +83,6 @@ impl MappedFile {
         #[cfg(not(target_os = "linux"))]
         let advice = memmap2::Advice::WillNeed;
         let _ = self.memory.raw().advise_range(advice, range.start, range.len());
-        if lock {
-            self.memory.hold(range);
-        }
     }
 }
 

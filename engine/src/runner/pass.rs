@@ -92,7 +92,8 @@ impl Pass<'_> {
         let routed = block.routed.as_ref().filter(|_| sum.routed);
         let shared = block.shared.as_ref().filter(|_| sum.shared);
         self.experts.run(self.layer, routed, shared, self.backend, cancel, recorder)?;
-        Ok(self.backend.combine(sum)?)
+        self.backend.combine(sum)?;
+        self.experts.end_layer(self.layer, recorder)
     }
 
     /// Does `work`, which leaves `result`. A batch that has been narrowed to nothing has no more to do.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use particle_kernels::{Device, registry};
 
 use super::lease::Lease;
-use super::load::load;
+use super::load::{claim, load};
 use super::monitor::Monitor;
 use super::pages::Pages;
 use super::plan::shape;
@@ -48,14 +48,13 @@ impl Runner {
         resident.into_iter().try_for_each(|weights| backend.keep(weights))?;
 
         let choice = backend.choice();
-        let cpu_share = store.as_ref().map_or(0.0, Store::cpu_share);
         let settings = Settings {
             expert_cache_slots: plan.slots.map(Count),
             prefill_chunk: Some(Count(plan.batch)),
             threads: Some(Count(choice.threads)),
             isa: choice.isa.map(Name::new),
             ssd_cache_policy: tier::policy(settings),
-            ..settings.clone().with_kernels(Some(plan.device), choice).with_cpu_share(cpu_share)
+            ..settings.clone().with_kernels(Some(plan.device), choice)
         };
         let mut runner = Runner {
             experts: ExpertRunner::new(model.clone(), None, settings.prefetch.0),
@@ -74,6 +73,13 @@ impl Runner {
         runner.rehearse()?;
         runner.experts.store = store;
         Ok(runner)
+    }
+
+    /// Takes the page faults that loading has left to the first reads, so that no timing depends on them.
+    pub(super) fn claim_slots(&mut self) {
+        if let Some(store) = self.experts.store.as_mut().filter(|store| !store.has_bus()) {
+            claim(&store.kept_spans());
+        }
     }
 
     /// Goes through the forward pass with a batch of each kind, while the back end only notes the kernels it needs.

@@ -167,6 +167,7 @@ impl Runner {
         if pass.batch.tokens() > 0 {
             self.experts.refill(&mut *self.backend, &mut self.monitor.recorder)?;
         }
+        self.experts.end_batch()?;
         self.model.check_unchanged().map(|()| written)
     }
 

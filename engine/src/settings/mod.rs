@@ -134,8 +134,8 @@ settings! {
     "memory" memory: Option<Size> = None;
     /// Ceiling on GPU memory, the driver's share included; auto is what the GPU has free
     "gpu-memory" gpu_memory: Option<Size> = None;
-    /// On CUDA, the share of a step's missed experts that the CPU computes in place of an upload; auto measures it
-    "cpu-share" cpu_share: Option<Fraction> = Some(Fraction(0.0));
+    /// On CUDA, the share of a step's missed experts that the CPU computes in place of an upload; auto goes by their speeds
+    "cpu-share" cpu_share: Option<Fraction> = None;
     /// Experts cached in each layer, from the model's top-k up; auto is as many as the memory allows
     "expert-cache-slots" expert_cache_slots: Option<Count<1, 65536>> = None;
     /// Which cached expert makes room for a new one
@@ -208,12 +208,6 @@ impl Settings {
         }
     }
 
-    /// Any share turns prefetch off, as the timing of guesses would decide which experts the CPU gets.
-    pub(crate) fn with_cpu_share(self, share: f32) -> Settings {
-        let prefetch = if share > 0.0 { Count(0) } else { self.prefetch };
-        Settings { cpu_share: Some(Fraction(share)), prefetch, ..self }
-    }
-
     pub(crate) fn choice(&self, device: Device) -> Choice {
         Choice {
             projection: self.projection.map(Name::get),
@@ -266,11 +260,6 @@ impl Settings {
     /// Whether the picks, and so the logits, depend on what is cached.
     pub fn steers(&self) -> bool {
         self.route_policy.get() != EXACT
-    }
-
-    /// Whether the logits' bits do, so that several tokens in a batch may give other bits than one at a time.
-    pub fn depends_on_cache(&self) -> bool {
-        self.steers() || self.cpu_share != Some(Fraction(0.0))
     }
 
     pub(crate) fn copies(&self) -> impl Iterator<Item = PathBuf> {

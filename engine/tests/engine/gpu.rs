@@ -13,6 +13,7 @@ use particle_kernels::{Device, PAGE, registry};
 
 use crate::common::{PROMPT, STEPS, bits, families, generate, pass_of, settings, tiny, tiny_path};
 use crate::crowd::Crowd;
+use crate::outliers::{distances, with_outliers};
 
 struct Gpu {
     device: Device,
@@ -42,13 +43,16 @@ impl Gpu {
         if self.is_emulated { emulated } else { real }
     }
 
-    /// `text` may name another back end.
-    fn session(&self, text: &str) -> Session {
+    fn model(&self) -> Arc<Model> {
         static SMALLEST: LazyLock<PathBuf> = LazyLock::new(|| {
             generate(Preset { name: "smallest", layers: 2, experts: 8, ..Preset::named("tiny").unwrap() })
         });
-        let model = Model::open(if self.is_emulated { &SMALLEST } else { tiny_path() }).unwrap();
-        Session::new(model, &settings(&format!("backend={} {text}", self.device))).unwrap()
+        Model::open(if self.is_emulated { &SMALLEST } else { tiny_path() }).unwrap()
+    }
+
+    /// `text` may name another back end.
+    fn session(&self, text: &str) -> Session {
+        Session::new(self.model(), &settings(&format!("backend={} {text}", self.device))).unwrap()
     }
 
     fn pass(&self, session: &mut Session) -> Vec<u32> {
@@ -102,6 +106,20 @@ fn every_family_has_the_logits_of_the_cpu_and_the_same_bits_when_streamed() {
             if !gpu.is_emulated {
                 assert!(pass("") == pass("expert-cache-slots=4 prefill-chunk=70"), "{}", model.config.architecture);
             }
+        }
+    }
+}
+
+#[test]
+fn outliers_cost_a_gpu_no_more_accuracy_than_the_cpu() {
+    let folder = tempfile::tempdir().unwrap();
+    for gpu in gpus() {
+        let others = gpu.sized(families(), &[]);
+        for (index, model) in [gpu.model()].iter().chain(others).enumerate() {
+            let model = with_outliers(model, &folder.path().join(format!("{index}.gguf")));
+            let [on_cpu, on_gpu] = distances(&model, gpu.device, gpu.sized(Bench::new(200, 60), Bench::new(3, 2)));
+            println!("{} on {}: {on_gpu}, and on the CPU {on_cpu}", model.config.architecture, gpu.device);
+            assert!(on_gpu <= 1.25 * on_cpu, "{} on {}", model.config.architecture, gpu.device);
         }
     }
 }
@@ -225,31 +243,39 @@ fn greedy_steps_of_several_sequences_pick_what_all_logits_would() {
 }
 
 #[test]
-fn the_cpu_takes_its_share_of_missed_experts_and_a_run_repeats_bit_for_bit() {
+fn the_cpu_takes_missed_experts_and_changes_no_bit() {
     for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
-        let run = |text: &str| {
-            let open = || gpu.session(&format!("backend=cuda activations=f32 kv-type=f32 {text}"));
+        let run = |model: &Arc<Model>, text: &str| {
+            let open = || Session::new(model.clone(), &settings(&format!("backend=cuda {text}"))).unwrap();
             let mut session = if gpu.is_emulated { emulator::standing_in_for_cuda(open) } else { open() };
-            let tokens = tokens::default_stream(session.model(), gpu.sized(40, 5));
+            let tokens = tokens::default_stream(session.model(), gpu.sized(40, 4));
             let (pair, rest) = tokens.split_at(2);
             let batches = [pair].into_iter().chain(rest.chunks(1));
             let logits = Vec::from_iter(batches.flat_map(|tokens| bits(session.feed(tokens).unwrap())));
-            (logits, session.take_metrics(), session.settings().cpu_share.unwrap().0)
+            (logits, session.take_metrics())
         };
-        let (resident, ..) = run("");
-        let (uploaded, metrics, _) = run("expert-cache-slots=6 prefetch=0");
-        assert!(uploaded == resident && metrics.cpu_experts == 0);
-
-        let (shared, half, _) = run("expert-cache-slots=6 cpu-share=0.5");
+        let model = gpu.model();
+        let (resident, _) = run(&model, "");
+        let streamed = |text: &str| {
+            let (logits, metrics) = run(&model, &format!("expert-cache-slots=6 {text}"));
+            assert!(logits == resident, "{text}");
+            metrics
+        };
+        let uploaded = streamed("cpu-share=0 prefetch=0");
+        let half = streamed("cpu-share=0.5 prefetch=0");
+        assert!(uploaded.cpu_experts == 0 && half.expert_bytes() < uploaded.expert_bytes());
         assert!(half.cpu_experts * 2 >= half.misses && half.cpu_experts < half.misses, "{half:?}");
-        assert!(half.expert_bytes() < metrics.expert_bytes());
-        assert!(shared != resident && largest_error(&resident, &shared) < 1e-3);
-        for change in ["threads=1 ssd-read-workers=1", "deferred-decode=false emulated-bus-mbps=20"] {
-            assert!(run(&format!("expert-cache-slots=6 cpu-share=0.5 {change}")).0 == shared, "{change}");
-        }
+        assert!(streamed("emulated-bus-mbps=20 prefetch=0").cpu_experts > 0);
+        streamed("threads=3 deferred-decode=false");
+        assert_eq!(run(&model, "expert-cache-slots=6 activations=f32").1.cpu_experts, 0);
 
-        let (measured, _, share) = run("expert-cache-slots=6 cpu-share=auto emulated-bus-mbps=20");
-        assert!(share < 1.0 && run(&format!("expert-cache-slots=6 cpu-share={share}")).0 == measured);
+        // These two have the other nonlinearities, biases, and a norm of the experts' own.
+        let is_wanted =
+            |model: &&Arc<Model>| gpu.sized(true, ["gpt-oss", "gemma4"].contains(&&*model.config.architecture));
+        for model in families().iter().filter(is_wanted).filter(|model| model.config.shape.mixture.experts > 0) {
+            let [uploaded, helped] = [0, 1].map(|share| run(model, &format!("expert-cache-slots=4 cpu-share={share}")));
+            assert!(helped.0 == uploaded.0 && helped.1.cpu_experts > 0, "{}", model.config.architecture);
+        }
     }
 }
 

@@ -7,6 +7,7 @@ mod faults;
 mod gpu;
 mod invariance;
 mod model_files;
+mod outliers;
 mod planning;
 mod policies;
 mod sequences;

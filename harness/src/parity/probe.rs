@@ -76,7 +76,7 @@ fn write_logits(mut session: Session, prompt: &[u32], rest: &[u32], greedy: usiz
     let mut store = |logits: &[f32]| file.write_all(bytemuck::cast_slice(logits)).at(&path).map(|()| argmax(logits));
     let mut stored = Ok(0);
     // A route policy acts on decode steps, and looks at what the step before left in the cache.
-    let (together, singly) = rest.split_at(if session.settings().depends_on_cache() { 0 } else { rest.len() });
+    let (together, singly) = rest.split_at(if session.settings().steers() { 0 } else { rest.len() });
     session.feed_last(&[prompt, together].concat(), together.len() + 1, |_, logits| {
         if stored.is_ok() {
             stored = store(logits);

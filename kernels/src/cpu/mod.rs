@@ -4,6 +4,7 @@ mod attention;
 mod buffers;
 mod experts;
 mod helper;
+mod mailbox;
 mod products;
 mod recurrent;
 
@@ -28,6 +29,8 @@ use attention::{Attender, Work};
 use buffers::{Buffers, MapJob};
 use experts::{Ffns, Input};
 pub use helper::Helper;
+pub use mailbox::Delivery;
+pub(crate) use mailbox::Mailbox;
 use products::{Kernel, Multiplier, Product, Then, Threads};
 use recurrent::Recurrent;
 

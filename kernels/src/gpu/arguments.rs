@@ -17,6 +17,9 @@ structs! {
     /// copy.cu
     CopyArguments { from: Address, to: Address, quads: u64 }
 
+    /// receive.cu
+    ReceiveArguments { delivered: Address, branches: Address, rows: Address, outputs: Address, number: u64 }
+
     /// prepare.cu
     PrepareArguments { source: Address, norm: Address, out: Address, order: Address }
 
@@ -37,13 +40,15 @@ structs! {
         order: Address,
         logits: Address,
         selection_bias: Address,
+        picks: Address,
+        routed_output: Address,
         shared_output: Address,
         shared_gate: Address,
         expert_scales: Address,
     }
 
     /// list.cu
-    ListArguments { picks: Address, table: Address, tiles: Address, order: Address, branches: u64 }
+    ListArguments { picks: Address, table: Address, tiles: Address, order: Address, routed: u64, branches: u64 }
 
     /// largest.cu
     LargestArguments { values: Address, winners: Address, length: u64 }
@@ -51,7 +56,7 @@ structs! {
     /// tile.h
     Tile { weights: Address, up: Address, bias: Address, up_bias: Address, first: u32, count: u32 }
 
-    /// route.cu
+    /// route.cu, which takes two
     RouteArguments { logits: Address, bias: Address, scores: Address, ranking: Address, picks: Address }
 
     /// combine.cu

@@ -13,6 +13,8 @@ use crate::{Attention, AttentionShape, Buffer, PAGE, Result, RopeStyle};
 
 /// The most blocks that CUDA takes in a grid's third dimension.
 const MOST_TOKENS: usize = 65535;
+/// How far ahead in a long context the second-level cache is asked for keys and values.
+const AHEAD_BYTES: usize = 8 << 20;
 
 /// One layer's attention for a list of tokens.
 struct Launcher<'a> {
@@ -98,17 +100,15 @@ impl Gpu {
         let shape = self.shape.attention(layer)?;
         let mut launcher = self.launcher(layer, shape, attention)?;
         let program = match self.chosen.attention {
-            Program::AttendTensor if narrow || !self.batch.is_prefill => Program::AttendSplit,
-            Program::AttendTensor if !suits_tensor_cores(shape) => {
-                self.ran.prompt("attention", false);
-                Program::AttendSplit
-            }
+            Program::AttendTensor if !suits_tensor_cores(shape) => Program::AttendSplit,
+            Program::AttendTensor if narrow || !self.batch.is_prefill => Program::AttendSplitTensor,
             program => program,
         };
+        self.ran.note("attention", program != Program::AttendSplit);
         let queue = &mut self.queue;
         let count = self.batch.attending(narrow).map(|(_, rows)| rows.len()).sum();
         let are_steps = count == self.batch.tokens() && self.batch.segments.iter().all(|segment| segment.tokens == 1);
-        let also_stores = program == Program::AttendSplit && are_steps;
+        let also_stores = matches!(program, Program::AttendSplit | Program::AttendSplitTensor) && are_steps;
         if !also_stores {
             let grid = [self.batch.tokens(), shape.kv_heads, 1];
             queue.launch(launcher.kernel(Program::Store, 64), grid, launcher.arguments)?;
@@ -121,14 +121,11 @@ impl Gpu {
                 let kernel = launcher.kernel(program, shape.head_size.next_multiple_of(32));
                 queue.launch(kernel, [count, shape.heads, 1], launcher.arguments)
             }
-            Program::AttendTensor => {
-                self.ran.prompt("attention", true);
-                self.batch.rows().try_for_each(|(_, rows)| {
-                    let grid = [shape.heads, rows.len().div_ceil(64), 1];
-                    queue.launch(launcher.kernel(program, 128).resident(2), grid, launcher.part(rows))
-                })
-            }
-            _ => launcher.split(queue, count, also_stores, self.buffers.part_words),
+            Program::AttendTensor => self.batch.rows().try_for_each(|(_, rows)| {
+                let grid = [shape.heads, rows.len().div_ceil(64), 1];
+                queue.launch(launcher.kernel(program, 128).resident(2), grid, launcher.part(rows))
+            }),
+            _ => launcher.split(queue, program, count, also_stores, self.buffers.part_words),
         }
     }
 }
@@ -148,30 +145,60 @@ impl Launcher<'_> {
         }
     }
 
-    fn split(&self, queue: &mut Queue, count: usize, also_stores: bool, part_words: usize) -> Result<()> {
+    /// The kernels for runs and for their merge, and the heads that a block of the first takes. `is_long` changes no bit.
+    fn split_kernels(
+        &self,
+        program: Program,
+        also_stores: bool,
+        is_long: bool,
+        is_alone: bool,
+    ) -> ([Kernel; 2], usize) {
+        let shape = self.shape;
+        // One short context has few runs, so its work is spread over more warps.
+        let is_spread = also_stores && is_alone && !is_long;
+        let (most_heads, threads, resident) = match program {
+            Program::AttendSplitTensor if is_spread => (16, 2 * shape.head_size + 64, 1),
+            Program::AttendSplitTensor => (16, 2 * shape.head_size, 256 / shape.head_size),
+            _ => {
+                // Four larger heads would not fit a block's shared memory.
+                let most_heads = if is_spread || shape.value_size() > 256 { 2 } else { 4 };
+                (most_heads, RUN + if also_stores { 64 } else { 0 }, if shape.head_size > 256 { 2 } else { 5 })
+            }
+        };
+        let group = shape.heads / shape.kv_heads;
+        let heads = (1..=most_heads).rfind(|&heads| group.is_multiple_of(heads)).unwrap_or(1);
+        let ahead = (AHEAD_BYTES / (RUN * 4 * shape.kv_width())).next_multiple_of(2).max(2);
+        let macros = [("RUN", RUN), ("IS_LONG", is_long.into())];
+        let split = self.kernel(program, threads).resident(resident).with(&macros);
+        let split = split.with(&[("BLOCK_HEADS", heads), ("STORE", also_stores.into()), ("AHEAD", ahead)]);
+        let merge_threads = match shape.value_size() {
+            ..=128 if is_long => 1024,
+            ..=256 if is_long => 512,
+            _ => 32 * RUN_STEP,
+        };
+        ([split, self.kernel(Program::Merge, merge_threads).with(&macros)], heads)
+    }
+
+    fn split(
+        &self,
+        queue: &mut Queue,
+        program: Program,
+        count: usize,
+        also_stores: bool,
+        part_words: usize,
+    ) -> Result<()> {
         let shape = self.shape;
         let runs = self.arguments.runs as usize;
-        let block_heads = |most: usize| (1..=most).rfind(|&heads| (shape.heads / shape.kv_heads).is_multiple_of(heads));
-        let kernel = |heads: usize| {
-            let kernel = self
-                .kernel(Program::AttendSplit, RUN + if also_stores { 64 } else { 0 })
-                .resident(if shape.head_size > 256 { 2 } else { 5 });
-            kernel.with(&[("RUN", RUN), ("BLOCK_HEADS", heads), ("STORE", also_stores.into())])
-        };
-        // Four larger heads would not fit a block's shared memory.
-        let [short, long] =
-            [2, if shape.value_size() > 256 { 2 } else { 4 }].map(|most| block_heads(most).unwrap_or(1));
-        if queue.rehearsing {
-            queue.launch(kernel(long), [0; 3], self.arguments)?;
+        let rehearsed = if queue.rehearsing { &[false, true][..] } else { &[] };
+        for kernel in rehearsed.iter().flat_map(|&is_long| self.split_kernels(program, also_stores, is_long, false).0) {
+            queue.launch(kernel, [0; 3], self.arguments)?;
         }
-        // A short context has few runs, so its heads are spread over more blocks. The bits are the same.
-        let heads = if also_stores && count == 1 && runs == RUN_STEP { short } else { long };
         let at_once = (part_words / (runs * run_words(shape))).min(MOST_TOKENS);
         for first in (0..count).step_by(at_once) {
             let tokens = first..count.min(first + at_once);
             let arguments = self.part(tokens.clone());
-            queue.launch(kernel(heads), [runs, shape.heads / heads, tokens.len()], arguments)?;
-            let merge = self.kernel(Program::Merge, 256).with(&[("RUN", RUN)]);
+            let ([split, merge], heads) = self.split_kernels(program, also_stores, runs > RUN_STEP, count == 1);
+            queue.launch(split, [shape.heads / heads, runs, tokens.len()], arguments)?;
             queue.launch(merge, [tokens.len(), shape.heads, 1], arguments)?;
         }
         Ok(())

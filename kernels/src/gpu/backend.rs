@@ -6,15 +6,16 @@ use std::sync::Arc;
 use super::arguments::after;
 use super::buffers::Buffers;
 use super::pages::SLAB_PAGES;
-use super::products::{Product, Role, Then, Tiles};
+use super::product::{Product, Role, Then, Tiles};
 use super::state::{Fetched, Form, Gpu, Ran, TensorUse};
 use super::step::Step;
 use crate::backend::run_in_groups;
+use crate::cpu::{Delivery, Helper};
 use crate::grouping::{Grouper, Job, Part, Split, check_jobs};
 use crate::routing::Routes;
 use crate::{
     Attention, Backend, Batch, Buffer, Bus, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, DeviceTime,
-    Error, Experts, Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
+    Experts, Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
 };
 
 impl Dense for Gpu {
@@ -23,7 +24,8 @@ impl Dense for Gpu {
         batch.check(self.shape.limits(self.capacity), rows, |kind, page| self.pages.address(kind, page).is_some())?;
         self.weights.place(&mut *self.queue.driver)?;
         self.batch = batch;
-        self.awaiting_down = None;
+        self.fused = None;
+        self.help.iter_mut().for_each(|help| help.awaited.clear());
         self.queue.recurs = !self.batch.is_prefill;
         self.write(Buffer::Residual, embeddings)?;
         self.step.upload(&mut self.queue, &self.batch, &self.ropes, &self.pages)
@@ -35,8 +37,7 @@ impl Dense for Gpu {
     }
 
     fn normalize(&mut self, weights: &Matrix) -> Result<()> {
-        self.norm = self.address(weights)?;
-        self.converted = None;
+        self.renew_normed(self.address(weights)?);
         Ok(())
     }
 
@@ -93,7 +94,14 @@ impl Dense for Gpu {
     }
 
     fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>> {
-        Ok(self.early_routes(norm, router)?.picks)
+        self.early_picks(norm, router)
+    }
+
+    fn expect_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<()> {
+        if self.routing.fetched == Fetched::Nothing && self.chosen.select.is_none() {
+            self.routing.early = Some(self.start_early(norm, router)?);
+        }
+        Ok(())
     }
 
     fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>> {
@@ -102,7 +110,11 @@ impl Dense for Gpu {
 
     fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]> {
         buffer.rows(width).check(self.widths[buffer as usize])?;
-        let address = self.convert(self.input(buffer), width, Form::F32, 0)?;
+        let input = self.input(buffer);
+        if self.help.as_ref().is_some_and(|help| help.input == Some(input)) && width == self.shape.hidden {
+            return Ok(self.help.as_ref().map_or(&[], |help| &help.values));
+        }
+        let address = self.convert(input, width, Form::F32, 0)?;
         self.queue.download(address, self.batch.tokens() * width, &mut self.values)?;
         Ok(&self.values)
     }
@@ -129,38 +141,50 @@ impl Experts for Gpu {
     fn run_jobs(&mut self, jobs: &[Job], split: Split) -> Result<()> {
         check_jobs(&self.shape, jobs)?;
         self.ran.ignored_a_split |= split != Split::Rows;
+        if let Some(mut fused) = self.fused.take() {
+            return self.run_given(&mut fused, jobs).map(|()| self.fused = Some(fused));
+        }
         for half in [Part::GateUp, Part::Down] {
             let has_half = |job: &Job| job.part == half || job.part == Part::Whole;
             self.run_half(&Vec::from_iter(jobs.iter().copied().filter(has_half)), half)?;
         }
-        // The host may now wait for a read, or list a large batch's next layer, while the GPU works.
-        if self.is_streaming || self.batch.is_prefill { self.queue.submit() } else { Ok(()) }
+        // The host may now wait for a read, while the GPU works.
+        if self.is_streaming && jobs.iter().any(|job| job.expert.is_some()) { self.queue.submit() } else { Ok(()) }
     }
 
     fn run_resident(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<()> {
-        match self.table(experts, shared)? {
-            Some(table) if table.can_fuse && self.batch.tokens() == 1 => self.fused_gate_up(table, shared),
+        match self.table(experts, shared)?.filter(|table| table.address != 0) {
+            Some(table) if table.can_fuse && self.batch.tokens() == 1 => self.run_picked(table, shared),
             Some(table) => self.run_routed(&table, shared),
-            None => run_in_groups(self, experts, shared),
+            // A rehearsal comes here with experts that will be streamed.
+            None => self.expect_jobs(experts, shared).and_then(|()| run_in_groups(self, experts, shared)),
         }
     }
 
-    fn set_outputs(&mut self, branches: &[u32], outputs: &[f32]) -> Result<()> {
-        let hidden = self.shape.hidden;
-        let rows = self.batch.tokens() * self.shape.mixture.top_k;
-        branches.iter().try_for_each(|&branch| {
-            let start = branch as usize * hidden;
-            let row = outputs.get(start..start + hidden).filter(|_| (branch as usize) < rows);
-            let row = row.ok_or_else(|| Error(format!("the batch has no branch {branch}")))?;
-            self.queue.upload(row, after(self.buffers.routed.output, start))
-        })
+    fn expect_jobs(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<()> {
+        let table = self.table(experts, shared)?;
+        if let Some(table) = table.filter(|table| table.address == 0 && table.can_fuse && self.batch.tokens() == 1) {
+            self.start_fused(table);
+        }
+        Ok(())
+    }
+
+    fn helper(&mut self) -> Result<Option<Helper>> {
+        self.open_help()
+    }
+
+    fn leave_to_helper(&mut self, branches: &[u32]) -> Result<Delivery> {
+        self.order(branches)
     }
 
     fn combine(&mut self, combination: Combination) -> Result<()> {
-        match self.awaiting_down.take() {
-            Some(table) => self.fused_down(&table, combination),
-            None => self.add_outputs(combination),
+        let helped = if combination.routed { self.receive()? } else { Vec::new() };
+        match self.fused.take() {
+            Some(fused) => self.fused_down(fused, &helped, combination)?,
+            None => self.add_outputs(combination)?,
         }
+        // What follows is then the same list in every step.
+        if self.is_streaming && combination.routed { self.queue.submit() } else { Ok(()) }
     }
 }
 
@@ -178,7 +202,7 @@ impl Backend for Gpu {
         ];
         let mut fallbacks = Vec::from_iter(self.ran.formats.fallback(choice.activations));
         for (setting, _, other) in axes.into_iter().filter(|(_, name, _)| *name == Some("tensor")) {
-            match self.ran.prompts.get(setting).copied().unwrap_or_default() {
+            match self.ran.tensor_cores.get(setting).copied().unwrap_or_default() {
                 TensorUse { with: true, without: false } => {}
                 TensorUse { with: true, .. } => {
                     fallbacks.push((setting, format!("tensor, and {other} in some places")))
@@ -198,6 +222,7 @@ impl Backend for Gpu {
 
     fn keep_slots(&mut self, slots: &[Arc<Memory>]) -> Result<Option<Arc<dyn Bus>>> {
         self.is_streaming = true;
+        self.queue.starts_early = false;
         slots
             .iter()
             .try_for_each(|memory| self.weights.add_slots(&mut *self.queue.driver, memory, 0..memory.raw().len()))?;
@@ -267,6 +292,6 @@ impl Backend for Gpu {
     }
 
     fn take_device_time(&mut self) -> Option<DeviceTime> {
-        Some(std::mem::take(&mut self.queue.time))
+        Some(self.queue.take_time())
     }
 }

@@ -3,12 +3,15 @@
 use super::arguments::{Tile, after, words};
 use super::driver::{Address, Driver};
 use super::step::Step;
+use crate::cpu::Helper;
 use crate::{AttentionShape, Buffer, Capacity, Pick, Result, Shape};
 
 /// Positions that one block of split attention takes.
 pub const RUN: usize = 128;
 /// A grid has a multiple of this many runs, so that a replayed step serves many positions.
 pub const RUN_STEP: usize = 8;
+/// The branches that a kernel can list. Its time grows with their square.
+pub const MOST_BRANCHES: usize = 1024;
 /// Split attention takes as many tokens at a time as have their parts fit in this many words.
 const PART_WORDS: usize = 8 << 20;
 
@@ -20,14 +23,6 @@ pub fn runs(positions: usize) -> usize {
 /// What one run of one token leaves for all heads.
 pub fn run_words(shape: &AttentionShape) -> usize {
     shape.heads * (shape.value_size() + 2)
-}
-
-#[derive(Clone, Copy)]
-pub struct RouterBuffers {
-    /// A row for each token.
-    pub logits: Address,
-    /// The batch's picks, with its scores and then its ranking right behind them, so that one copy fetches all.
-    pub picks: Address,
 }
 
 /// A row for each pick if routed, for each token if shared.
@@ -47,12 +42,14 @@ pub struct Buffers {
     /// What split attention has found in each run of positions, or an indexer's scores.
     pub parts: Address,
     pub part_words: usize,
-    pub router: RouterBuffers,
-    /// For a router that is run early.
-    pub early_router: RouterBuffers,
+    /// A row for each token, of the last router and of one that is run early.
+    pub router_logits: Address,
+    pub early_logits: Address,
+    /// What the host may ask for: the batch's picks, scores and ranking, the early picks, and the input for a [`Helper`].
+    pub routes: Address,
     pub routed: Branches,
     pub shared: Branches,
-    /// The tiles of a listed product, then its branches.
+    /// The tiles of one listed product or of two, then their branches.
     pub list: Address,
     /// Where each layer's resident experts are: a tile for each one's gate and up, then one for each down.
     pub tables: Address,
@@ -72,34 +69,34 @@ impl Buffers {
         let Shape { mixture, hidden, .. } = *shape;
         let batch = capacity.batch;
         let branches = batch * mixture.top_k;
+        // A decode step puts the shared expert's branches after the routed ones.
+        let listed = branches + batch.min(MOST_BRANCHES / (mixture.top_k + 1)).max(1);
         let mut end = base;
         let mut take = |words: usize| {
             let next = after(end, words.next_multiple_of(64));
             std::mem::replace(&mut end, next)
         };
-        let mut router = || RouterBuffers {
-            logits: take(batch * mixture.experts),
-            picks: take(words::<Pick>(branches) + 2 * batch * mixture.experts),
-        };
         let widths = Buffer::ALL.map(|buffer| shape.width(buffer));
         // No form of a row of 64 or more values is larger than its floats.
         let most_heads = shape.attentions().map(|attention| attention.heads).max().unwrap_or(1);
-        let widest = [shape.shared_width, mixture.top_k * mixture.width.max(64), 64 * most_heads];
+        let widest = [shape.shared_width, (mixture.top_k + 1) * mixture.width.max(64), 64 * most_heads];
         let one_token = runs(capacity.context) * shape.attentions().map(run_words).fold(RUN, usize::max);
         let part_words = (batch * one_token).min(PART_WORDS).max(one_token);
         Buffers {
-            router: router(),
-            early_router: router(),
+            router_logits: take(batch * mixture.experts),
+            early_logits: take(batch * mixture.experts),
+            routes: take(
+                words::<Pick>(2 * branches) + 2 * batch * mixture.experts + batch.min(Helper::TOKENS) * hidden + 8,
+            ),
             step: take(Step::usual_words(shape, capacity)),
             rows: widths.map(|width| take(batch * width)),
             normed: take(batch * hidden.max(64)),
             converted: take(batch * widest.into_iter().chain(widths).fold(0, usize::max)),
             parts: take(part_words),
             part_words,
-            // A decode step puts the shared expert after the routed ones.
-            routed: Branches { hidden: take((branches + 1) * mixture.width), output: take(branches * hidden) },
+            routed: Branches { hidden: take(listed * mixture.width), output: take(listed * hidden) },
             shared: Branches { hidden: take(batch * shape.shared_width), output: take(batch * hidden) },
-            list: take(words::<Tile>(branches) + branches),
+            list: take(words::<Tile>(2 * listed) + listed),
             tables: take(shape.layers * table_words(shape)),
             logits: take(Capacity::LOGIT_ROWS * shape.vocabulary),
             base,

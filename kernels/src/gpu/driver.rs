@@ -8,9 +8,6 @@ use crate::{Bus, Device, Matrix, Memory, Result};
 /// Of device memory, as a kernel sees it. 0 is the null pointer.
 pub type Address = u64;
 
-/// Room for the largest.
-pub type Arguments = [u64; 18];
-
 /// What a GPU has room for, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
@@ -33,6 +30,13 @@ pub struct Traits {
     pub most_threads: usize,
 }
 
+impl Traits {
+    /// Such a GPU also starts a kernel before the last one ends, and has warpgroup products.
+    pub fn is_hopper(&self) -> bool {
+        self.ring_bytes > 0
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Launch {
     /// Its place among all the kernels loaded so far.
@@ -40,7 +44,7 @@ pub struct Launch {
     pub grid: [u32; 3],
     pub threads: u32,
     /// The kernel's `Arguments`.
-    pub arguments: Arguments,
+    pub arguments: Vec<u64>,
 }
 
 /// One queue on one GPU. Its memory lives until it is freed or dropped, which first waits for the queue.
@@ -73,6 +77,9 @@ pub trait Driver: Send {
     /// Starts `launches`, in order and after all earlier ones. `recurs` says that the same list may come again.
     fn submit(&mut self, launches: &[Launch], recurs: bool) -> Result<()>;
 
-    /// Waits for everything submitted, and returns the seconds that the GPU spent on it.
-    fn wait(&mut self) -> Result<f64>;
+    /// Waits for everything submitted.
+    fn wait(&mut self) -> Result<()>;
+
+    /// The seconds that the GPU spent on what has been waited for since the last call.
+    fn take_busy_s(&mut self) -> f64;
 }

@@ -2,23 +2,24 @@
 //! x86-64 CPU, or it only compiles the CUDA side.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use libloading::Library;
 
 use crate::gpu::cuda::compiler;
 use crate::gpu::cuda::nvrtc::{Nvrtc, Target};
-use crate::gpu::driver::{Address, Arguments, Driver, Launch, Room, Traits};
+use crate::gpu::driver::{Address, Driver, Launch, Room, Traits};
 use crate::parallel::in_parallel;
 use crate::{Bus, Device, Error, Matrix, Memory, Result};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/stand_in");
 
-type Dispatch = unsafe extern "C" fn(*const Arguments, *const [u32; 3]);
+type Dispatch = unsafe extern "C" fn(*const u64, *const [u32; 3]);
 
 /// By their sources. Kernels keep their state in statics, so this lock is also held while one runs.
 static LIBRARIES: Mutex<BTreeMap<String, Library>> = Mutex::new(BTreeMap::new());
@@ -55,9 +56,16 @@ pub(super) fn stands_in_for_cuda() -> bool {
     STANDS_IN_FOR_CUDA.get()
 }
 
-/// The host's slots, each with the copy that kernels read.
+/// Some of the host's bytes, and the address of the slot that they go to.
+type Upload = (Arc<Memory>, Range<usize>, usize);
+
 #[derive(Default)]
-struct Mirrors(Mutex<Vec<[Arc<Memory>; 2]>>);
+struct Mirrors {
+    /// The host's slots, each with the copy that kernels read.
+    slots: Mutex<Vec<[Arc<Memory>; 2]>>,
+    /// These are carried out only when the host asks whether they are over.
+    started: Mutex<VecDeque<Upload>>,
+}
 
 impl Bus for Mirrors {
     fn pin(&self, _: &Arc<Memory>) -> Result<()> {
@@ -65,12 +73,23 @@ impl Bus for Mirrors {
     }
 
     fn send(&self, bytes: &[u8], to: *const u8) -> Result<()> {
-        let mirrors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mirrors = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         let start_in = |slots: &Memory| to.addr().wrapping_sub(slots.raw().as_ptr().addr());
         let [slots, copy] = mirrors.iter().find(|[slots, _]| start_in(slots) < slots.raw().len()).expect("a slot");
         // SAFETY: the caller vouches that no kernel uses that part.
         unsafe { copy.bytes_mut(start_in(slots)..start_in(slots) + bytes.len()) }.copy_from_slice(bytes);
         Ok(())
+    }
+
+    fn start(&self, from: &Arc<Memory>, span: Range<usize>, to: *const u8) -> Result<()> {
+        self.started.lock().unwrap_or_else(PoisonError::into_inner).push_back((from.clone(), span, to.addr()));
+        Ok(())
+    }
+
+    fn finished(&self) -> Option<Result<Duration>> {
+        let (from, span, to) = self.started.lock().unwrap_or_else(PoisonError::into_inner).pop_front()?;
+        let start = Instant::now();
+        Some(self.send(from.bytes(span), std::ptr::without_provenance(to)).map(|()| start.elapsed()))
     }
 }
 
@@ -97,11 +116,24 @@ fn compile(source: &str) -> Result<Library> {
     unsafe { Library::new(&output) }.map_err(|cause| Error(format!("{cause:?}")))
 }
 
+/// Compiles those of `sources` that are new.
+fn libraries_with<'a>(
+    sources: impl IntoIterator<Item = &'a String>,
+) -> Result<MutexGuard<'static, BTreeMap<String, Library>>> {
+    let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
+    let new = BTreeSet::from_iter(sources.into_iter().filter(|&source| !libraries.contains_key(source)));
+    libraries
+        .extend(in_parallel(&Vec::from_iter(new), |&source| compile(source).map(|library| (source.clone(), library)))?);
+    Ok(libraries)
+}
+
 #[derive(Default)]
 pub struct Emulator {
     /// The compute capability to compile for, such as 90. `None` stands for Metal.
     architecture: Option<i32>,
-    kernels: Vec<Dispatch>,
+    /// Whether a kernel is compiled only once it is launched. A whole model rehearses many that a test never runs.
+    is_lazy: bool,
+    sources: Vec<String>,
     memories: Vec<Arc<Memory>>,
     /// Launches run only when the host waits, which is the latest that a GPU could run them.
     queued: Vec<Launch>,
@@ -114,8 +146,9 @@ impl Emulator {
         Box::new(Emulator { architecture, ..Emulator::default() })
     }
 
-    pub(super) fn with_own_memory() -> Box<dyn Driver> {
-        Box::new(Emulator { mirrors: Some(Arc::default()), ..Emulator::default() })
+    /// For a whole model.
+    pub(super) fn standing_in(has_own_memory: bool) -> Box<dyn Driver> {
+        Box::new(Emulator { is_lazy: true, mirrors: has_own_memory.then(Arc::default), ..Emulator::default() })
     }
 }
 
@@ -156,7 +189,7 @@ impl Driver for Emulator {
         let mut seen = memory.clone();
         if let Some(mirrors) = &self.mirrors {
             seen = Memory::zeroed(memory.raw().len())?;
-            mirrors.0.lock().unwrap_or_else(PoisonError::into_inner).push([memory.clone(), seen.clone()]);
+            mirrors.slots.lock().unwrap_or_else(PoisonError::into_inner).push([memory.clone(), seen.clone()]);
         }
         Ok(self.share(&seen)? + span.start as Address)
     }
@@ -182,12 +215,10 @@ impl Driver for Emulator {
             let nvrtc = &*nvrtc.insert(found);
             return in_parallel(&new, |source| compiler::cached(nvrtc, source, architecture, None)).map(drop);
         }
-        let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
-        let new: Vec<_> = sources.iter().filter(|&source| !libraries.contains_key(source)).cloned().collect();
-        libraries.extend(in_parallel(&new, |source| compile(source).map(|library| (source.clone(), library)))?);
-        // SAFETY: fibers.cpp defines the function with this type, and no library is ever unloaded.
-        let dispatch = |source| *unsafe { libraries[source].get::<Dispatch>(b"dispatch") }.expect("it is defined");
-        self.kernels.extend(sources.iter().map(dispatch));
+        if !self.is_lazy {
+            drop(libraries_with(sources)?);
+        }
+        self.sources.extend_from_slice(sources);
         Ok(())
     }
 
@@ -196,12 +227,22 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    fn wait(&mut self) -> Result<f64> {
-        let _turn = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
-        for launch in self.queued.drain(..) {
-            // SAFETY: the arguments point into `memories`, and no other kernel is running.
-            unsafe { self.kernels[launch.kernel](&launch.arguments, &launch.grid) };
+    fn wait(&mut self) -> Result<()> {
+        let launches = std::mem::take(&mut self.queued);
+        let libraries = libraries_with(launches.iter().map(|launch| &self.sources[launch.kernel]))?;
+        for launch in &launches {
+            // SAFETY: fibers.cpp defines the function with this type, the arguments point into `memories`, and no other
+            // kernel is running.
+            unsafe {
+                let dispatch =
+                    libraries[&self.sources[launch.kernel]].get::<Dispatch>(b"dispatch").expect("it is defined");
+                dispatch(launch.arguments.as_ptr(), &launch.grid);
+            }
         }
-        Ok(0.0)
+        Ok(())
+    }
+
+    fn take_busy_s(&mut self) -> f64 {
+        0.0
     }
 }

@@ -1,13 +1,14 @@
 //! FFNs. The host lists a prompt's experts, and those that are streamed. A decode step's resident experts are listed by a
-//! kernel, or for one token picked by the fused kernels themselves.
+//! kernel. One token's go to [`super::fused`].
 
-use super::arguments::{CombineArguments, ProductArguments, Tile, after, words};
-use super::buffers::{Branches, table_words};
-use super::driver::Address;
+use std::sync::Arc;
+
+use super::arguments::{CombineArguments, ListArguments, Tile, after, words};
+use super::buffers::{Branches, MOST_BRANCHES, table_words};
 use super::kernel::{Kernel, Program};
-use super::products::{MOST_BRANCHES, Pair, Product, Role, Then, TileKind, Tiles, input_macros};
+use super::product::{Pair, Product, Role, Then, Tiles};
 use super::state::{Fetched, Gpu, Input, InputKind, Table};
-use super::tiling::Tiling;
+use super::tiling::FEW_TOKENS;
 use crate::grouping::{Job, Part};
 use crate::{Buffer, Combination, Ffn, Format, Result};
 
@@ -23,7 +24,7 @@ fn kind(ffn: &Ffn) -> ([(Format, usize); 3], bool) {
 }
 
 impl Gpu {
-    fn pair(&self, ffn: &Ffn, [first, second]: [usize; 2]) -> Result<Pair> {
+    pub(super) fn pair(&self, ffn: &Ffn, [first, second]: [usize; 2]) -> Result<Pair> {
         Ok(Pair {
             weights: self.address(ffn.matrices()[first])?,
             up: self.address(ffn.matrices()[second])?,
@@ -33,17 +34,20 @@ impl Gpu {
     }
 
     /// 0 unless `combination` has such gates.
-    fn shared_gates(&self, combination: Combination) -> u64 {
+    pub(super) fn shared_gates(&self, combination: Combination) -> u64 {
         if combination.is_shared_gated { self.buffers[Buffer::Packed] } else { 0 }
     }
 
     /// One half of each job, with one dispatch for routed experts that are alike.
     pub(super) fn run_half(&mut self, jobs: &[Job], half: Part) -> Result<()> {
         let alike = |a: &Job, b: &Job| a.expert.is_some() && b.expert.is_some() && kind(a.ffn) == kind(b.ffn);
-        for jobs in jobs.chunk_by(alike) {
+        // The shared expert is last, and can run while the host lists the others.
+        for jobs in jobs.chunk_by(alike).rev() {
             let Job { expert, ffn, .. } = jobs[0];
             if expert.is_some() {
                 self.fetch_routes(Fetched::Picks)?;
+            } else {
+                self.shared_output = self.buffers.shared.output;
             }
             let Branches { hidden, output } = if expert.is_some() { self.buffers.routed } else { self.buffers.shared };
             let normed = self.input(Buffer::Normed);
@@ -61,6 +65,9 @@ impl Gpu {
                 let product = Product::new(Role::Ffn, ffn.matrices()[matrices[0]], tiles, input, output);
                 self.multiply(Product { then, is_biased: ffn.biases.is_some(), ..product })?;
             }
+            if self.batch.is_prefill {
+                self.queue.submit()?;
+            }
         }
         Ok(())
     }
@@ -71,9 +78,9 @@ impl Gpu {
         let arguments = CombineArguments {
             routed: self.buffers.routed.output,
             expert_scales: self.address_of(combination.expert_scales)?,
-            shared_output: if combination.shared { self.buffers.shared.output } else { 0 },
+            shared_output: if combination.shared { self.shared_output } else { 0 },
             shared_gates: self.shared_gates(combination),
-            picks: self.buffers.router.picks,
+            picks: self.buffers.routes,
             output: self.start_of(combination.to.rows(self.shape.hidden))?,
         };
         let macros = [("BRANCHES", branches), ("ADDS", usize::from(combination.to == Buffer::Residual))];
@@ -82,15 +89,14 @@ impl Gpu {
     }
 
     /// The table of a layer's experts, which is made on first use. `None` if the host must list them for this batch.
-    pub(super) fn table(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<Option<Table>> {
+    pub(super) fn table(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<Option<Arc<Table>>> {
         let mixture = self.shape.mixture;
-        let is_step = !self.batch.is_prefill && self.batch.tokens() * mixture.top_k <= MOST_BRANCHES;
-        if !is_step || !self.chosen.may_fuse || self.routing.is_overruled {
-            return Ok(None);
-        }
-        let Some((like, Ok(key))) = experts.first().map(|like| (like, self.weights.address(&like.gate))) else {
+        let is_step = !self.batch.is_prefill && self.batch.tokens() * (mixture.top_k + 1) <= MOST_BRANCHES;
+        let Some(like) = experts.first().filter(|_| is_step && self.chosen.may_fuse && !self.routing.is_overruled)
+        else {
             return Ok(None);
         };
+        let key = like.gate.bytes().as_ptr().addr();
         if let Some(table) = self.tables.get(&key) {
             return Ok(table.clone());
         }
@@ -101,8 +107,10 @@ impl Gpu {
             && experts.len() == mixture.experts
             && like.gate.format == like.up.format
             && self.tables.len() < self.shape.layers;
-        let address = after(self.buffers.tables, self.tables.len() * table_words(&self.shape));
-        if fits {
+        let is_resident = self.weights.address(&like.gate).is_ok();
+        let address =
+            if is_resident { after(self.buffers.tables, self.tables.len() * table_words(&self.shape)) } else { 0 };
+        if fits && is_resident {
             let all = experts.iter().chain([shared.filter(|_| has_shared).unwrap_or(like)]);
             let halves =
                 GATE_AND_UP.iter().chain(DOWN).flat_map(|&(matrices, _)| all.clone().map(move |ffn| (ffn, matrices)));
@@ -111,80 +119,47 @@ impl Gpu {
             // Kernels read the table before they await their inputs, so it is sent at once, even in a rehearsal.
             self.queue.upload_now(&tiles, address)?;
         }
-        let table = fits.then(|| Table { address, like: like.clone(), has_shared, can_fuse });
+        let table = fits.then(|| Arc::new(Table { address, like: like.clone(), has_shared, can_fuse }));
         Ok(self.tables.entry(key).or_insert(table).clone())
     }
 
-    fn run_shared(&mut self, shared: Option<&Ffn>) -> Result<()> {
+    pub(super) fn run_shared(&mut self, shared: Option<&Ffn>, half: Part) -> Result<()> {
         let tokens = self.batch.tokens();
-        let job = shared.map(|ffn| Job { expert: None, ffn, part: Part::Whole, tokens });
-        [Part::GateUp, Part::Down].into_iter().try_for_each(|half| self.run_half(job.as_slice(), half))
-    }
-
-    /// Where a table's down matrices start.
-    fn down_tiles(&self, table: &Table) -> Address {
-        after(table.address, words::<Tile>(self.shape.mixture.experts + 1))
+        self.run_half(shared.map(|ffn| Job { expert: None, ffn, part: half, tokens }).as_slice(), half)
     }
 
     /// The picked experts and the shared one, without a word to the host.
     pub(super) fn run_routed(&mut self, table: &Table, shared: Option<&Ffn>) -> Result<()> {
         if self.routing.fetched == Fetched::Nothing {
-            self.pick(self.routing.bias, self.buffers.router)?;
+            self.pick()?;
         }
+        let routed = self.batch.tokens() * self.shape.mixture.top_k;
+        let count = routed + if table.has_shared { self.batch.tokens() } else { 0 };
+        let [gate_tiles, down_tiles, order] =
+            [0, 1, 2].map(|part| after(self.buffers.list, words::<Tile>(part * count)));
+        let arguments = ListArguments {
+            picks: self.buffers.routes,
+            table: table.address,
+            tiles: gate_tiles,
+            order,
+            routed: routed as u64,
+            branches: count as u64,
+        };
+        let kernel = Kernel::new(Program::List, 256).with(&[("TOKENS", FEW_TOKENS), ("MOST_BRANCHES", MOST_BRANCHES)]);
+        self.queue.launch(kernel, [count.div_ceil(32), 1, 1], arguments)?;
+
         let Branches { hidden, output } = self.buffers.routed;
         let is_biased = table.like.biases.is_some();
         let normed = self.input(Buffer::Normed);
-        let gate_up = Product::new(Role::Ffn, &table.like.gate, Tiles::Routed(table.address), normed, hidden);
+        let listed = |tiles| Tiles::Routed { tiles, order, count };
+        let gate_up = Product::new(Role::Ffn, &table.like.gate, listed(gate_tiles), normed, hidden);
         self.multiply(Product { then: Then::Gate, is_biased, ..gate_up })?;
         let input = Input { address: hidden, norm: 0, kind: InputKind::Branches, ..normed };
-        let down = Product::new(Role::Ffn, &table.like.down, Tiles::Routed(self.down_tiles(table)), input, output);
+        let down = Product::new(Role::Ffn, &table.like.down, listed(down_tiles), input, output);
         self.multiply(Product { is_biased, ..down })?;
-        self.run_shared(shared)
-    }
-
-    /// Starts the fused path for one token. [`Gpu::fused_down`] must follow.
-    pub(super) fn fused_gate_up(&mut self, table: Table, shared: Option<&Ffn>) -> Result<()> {
-        let count = self.shape.mixture.top_k + usize::from(table.has_shared);
-        let tiles = Tiles::Picked { table: table.address, count };
-        let product =
-            Product::new(Role::Ffn, &table.like.gate, tiles, self.input(Buffer::Normed), self.buffers.routed.hidden);
-        self.multiply(Product { then: Then::Gate, is_biased: table.like.biases.is_some(), ..product })?;
-        self.run_shared(shared.filter(|_| !table.has_shared))?;
-        self.awaiting_down = Some(table);
-        Ok(())
-    }
-
-    /// The down matrices, their mixture and the residual, in one kernel.
-    pub(super) fn fused_down(&mut self, table: &Table, combination: Combination) -> Result<()> {
-        let mixture = self.shape.mixture;
-        let hidden = self.shape.hidden;
-        let down = &table.like.down;
-        let branches = mixture.top_k + usize::from(table.has_shared);
-        let form = self.form(down.format);
-        let length = branches * mixture.width;
-        let tiling = Tiling::down(branches, hidden, self.traits.units, self.ring(down, form, length));
-        let kernel = (tiling.kernel(Program::Down, branches).reading(down))
-            .with(&[("BIASED", table.like.biases.is_some().into()), ("HEADS", 1)])
-            .with(&input_macros(form, length, true, false))
-            .with(&[("TILES", TileKind::Picked as usize), ("THEN", Then::Store as usize)])
-            .with(&[
-                ("BRANCHES_PER_INPUT", 1),
-                ("BRANCHES", branches),
-                ("ADDS", usize::from(combination.to == Buffer::Residual)),
-            ]);
-        let arguments = ProductArguments {
-            input: self.buffers.routed.hidden,
-            output: self.start_of(combination.to.rows(hidden))?,
-            rows: hidden as u64,
-            tokens: 1,
-            tiles: self.down_tiles(table),
-            logits: self.buffers.router.logits,
-            selection_bias: self.routing.bias,
-            shared_gate: self.shared_gates(combination),
-            expert_scales: self.address_of(combination.expert_scales)?,
-            shared_output: if combination.shared && !table.has_shared { self.buffers.shared.output } else { 0 },
-            ..ProductArguments::default()
-        };
-        self.queue.launch(kernel, [1, tiling.blocks(hidden), 1], arguments)
+        self.shared_output = after(output, routed * self.shape.hidden);
+        [Part::GateUp, Part::Down]
+            .into_iter()
+            .try_for_each(|half| self.run_shared(shared.filter(|_| !table.has_shared), half))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::arguments::{LargestArguments, after};
 use super::kernel::{Kernel, Program};
-use super::products::{Product, Role};
+use super::product::{Product, Role};
 use super::state::{Gpu, Input, Winners};
 use crate::{Buffer, Logits, Matrix, Result};
 

@@ -1,7 +1,9 @@
 //! Kernel sources, and how each is specialized: sizes and formats are macros, fixed before compiling.
 
 use std::fmt::Write;
+use std::hash::{Hash, Hasher};
 
+use crate::projection::as_on_gpu::run_gap;
 use crate::{Device, Format, Gating, KvType, Matrix, PAGE, Shape};
 
 macro_rules! programs {
@@ -24,14 +26,17 @@ macro_rules! programs {
 
 programs! {
     Copy = "copy.cu";
+    Receive = "receive.cu";
     Prepare = "inputs.h" "prepare.cu";
     ProductReference = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "product_reference.cu";
     ProductVector = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "routing.h" "product_vector.cu";
-    ProductTensor = "formats.h" "inputs.h" "tile.h" "product.h" "product_tensor.cu";
+    ProductTensor = "formats.h" "inputs.h" "tile.h" "product.h" "halves.h" "product_tensor.cu";
+    ProductWarpgroup = "formats.h" "inputs.h" "tile.h" "product.h" "halves.h" "product_warpgroup.cu";
+    ProductInteger = "formats.h" "inputs.h" "tile.h" "product.h" "product_integer.cu";
     ProductSimdgroup = "formats.h" "inputs.h" "tile.h" "product.h" "product_simdgroup.cu";
     List = "tile.h" "list.cu";
     Largest = "largest.cu";
-    Down = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "routing.h" "down.cu";
+    Down = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "down.cu";
     Route = "routing.h" "route.cu";
     Combine = "combine.cu";
     Map = "map.cu";
@@ -42,11 +47,12 @@ programs! {
     Store = "heads.h" "store.cu";
     AttendReference = "heads.h" "attend_reference.cu";
     AttendSplit = "heads.h" "attend_split.cu";
+    AttendSplitTensor = "heads.h" "attend_split_tensor.cu";
     AttendTensor = "heads.h" "attend_tensor.cu";
     Merge = "heads.h" "merge.cu";
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kernel {
     pub program: Program,
     pub threads: usize,
@@ -57,9 +63,17 @@ pub struct Kernel {
     pub format: Option<Format>,
 }
 
+/// Every launch looks its kernel up, so this leaves out the macros' names, which a program seldom varies.
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.program, self.threads, self.format).hash(state);
+        self.macros.iter().for_each(|(_, value)| value.hash(state));
+    }
+}
+
 impl Kernel {
     pub fn new(program: Program, threads: usize) -> Kernel {
-        Kernel { program, threads, resident: 1, macros: Vec::with_capacity(24), format: None }
+        Kernel { program, threads, resident: 1, macros: Vec::with_capacity(28), format: None }
     }
 
     pub fn resident(self, resident: usize) -> Kernel {
@@ -80,10 +94,12 @@ impl Kernel {
     pub fn text(&self, preamble: &str) -> String {
         let mut text = preamble.to_string();
         define(&mut text, &[("THREADS", self.threads), ("RESIDENT_BLOCKS", self.resident)]);
+        define(&mut text, &[("PROGRAM", format!("{:?}", self.program))]);
         define(&mut text, &self.macros);
         if let Some(format) = self.format {
             let book = format.book();
-            let sizes = [("BLOCK_LEN", format.block_len()), ("BLOCK_BYTES", format.block_bytes())];
+            let sizes =
+                [("BLOCK_LEN", format.block_len()), ("BLOCK_BYTES", format.block_bytes()), ("GAP", run_gap(format))];
             define(&mut text, &[("FORMAT", format.id() as usize), ("HAS_BOOK", usize::from(!book.is_empty()))]);
             define(&mut text, &sizes);
             if !book.is_empty() {

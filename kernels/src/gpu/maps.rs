@@ -6,6 +6,8 @@ use super::state::Gpu;
 use crate::{Buffer, Map, Result, View};
 
 const THREADS: usize = 256;
+/// With fewer values for each thread, starting blocks would take longer than running them.
+const PER_LANE: usize = 4;
 
 /// The values are those of the `MAP_` macros in map.cu.
 fn number(map: Map) -> usize {
@@ -30,11 +32,15 @@ impl Gpu {
     }
 
     fn launch_map(&mut self, map: Map, tokens: usize, arguments: MapArguments) -> Result<()> {
-        // A sum over a run needs all of it in one block.
+        // A sum over a run needs all of it in one team.
         let sums = matches!(map, Map::Norm(_) | Map::Unit | Map::Match(_));
-        let slices = if sums { 1 } else { (arguments.from.len as usize).div_ceil(THREADS) };
-        let kernel = Kernel::new(Program::Map, THREADS).with(&[("MAP", number(map))]);
-        self.queue.launch(kernel, [tokens, arguments.to.runs as usize, slices], arguments)
+        let len = arguments.from.len as usize;
+        let lanes = if len <= 8 * 32 { 32 } else { THREADS };
+        let per_lane = if sums || self.batch.is_prefill { PER_LANE } else { 1 };
+        let slices = if sums { 1 } else { len.div_ceil(per_lane * lanes) };
+        let macros = [("MAP", number(map)), ("LANES", lanes), ("SLICE", per_lane * lanes)];
+        let grid = [tokens, (arguments.to.runs as usize).div_ceil(THREADS / lanes), slices];
+        self.queue.launch(Kernel::new(Program::Map, THREADS).with(&macros), grid, arguments)
     }
 
     pub(super) fn run_map(&mut self, map: Map, from: View, to: View) -> Result<()> {
@@ -53,8 +59,7 @@ impl Gpu {
             _ => {}
         }
         if to.buffer == Buffer::Normed {
-            self.norm = 0;
-            self.converted = None;
+            self.renew_normed(0);
         }
         self.launch_map(map, self.batch.tokens(), arguments)
     }

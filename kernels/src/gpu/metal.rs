@@ -40,6 +40,7 @@ pub struct Metal {
     /// Those that kernels only read, and those that they also write.
     buffers: [Vec<Object<dyn MTLBuffer>>; 2],
     running: Vec<Object<dyn MTLCommandBuffer>>,
+    busy_s: f64,
     /// The pages under the buffers, which are dropped after them.
     wrapped: Vec<Arc<Memory>>,
 }
@@ -68,6 +69,7 @@ impl Metal {
             pipelines: Vec::new(),
             buffers: Default::default(),
             running: Vec::new(),
+            busy_s: 0.0,
             wrapped: Vec::new(),
         })
     }
@@ -133,7 +135,9 @@ impl Metal {
             };
             encoder.setComputePipelineState(&self.pipelines[*kernel]);
             // SAFETY: Metal copies the bytes, which are at least as many as the kernel's arguments.
-            unsafe { encoder.setBytes_length_atIndex(NonNull::from(arguments).cast(), size_of_val(arguments), 0) };
+            unsafe {
+                encoder.setBytes_length_atIndex(NonNull::from(&arguments[..]).cast(), size_of_val(&arguments[..]), 0)
+            };
             encoder.dispatchThreadgroups_threadsPerThreadgroup(size(*grid), size([*threads, 1, 1]));
         }
         encoder.endEncoding();
@@ -239,13 +243,18 @@ impl Driver for Metal {
         Ok(())
     }
 
-    fn wait(&mut self) -> Result<f64> {
+    fn wait(&mut self) -> Result<()> {
         self.running.iter().for_each(|commands| commands.waitUntilCompleted());
         let seconds = |commands: Object<dyn MTLCommandBuffer>| match commands.status() {
             MTLCommandBufferStatus::Completed => Ok(commands.GPUEndTime() - commands.GPUStartTime()),
             _ => Err(commands.error().map_or_else(|| Error("Metal did not finish its work".into()), failure)),
         };
-        autoreleasepool(|_| self.running.drain(..).map(seconds).sum())
+        self.busy_s += autoreleasepool(|_| self.running.drain(..).map(seconds).sum::<Result<f64>>())?;
+        Ok(())
+    }
+
+    fn take_busy_s(&mut self) -> f64 {
+        std::mem::take(&mut self.busy_s)
     }
 }
 

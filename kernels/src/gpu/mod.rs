@@ -9,12 +9,18 @@ mod driver;
 #[cfg(feature = "emulator")]
 pub mod emulator;
 mod experts;
+mod fused;
 mod head;
+mod helped;
+mod inputs;
 mod kernel;
 mod maps;
 #[cfg(target_os = "macos")]
 mod metal;
+mod method;
+mod overlap;
 mod pages;
+mod product;
 mod products;
 mod queue;
 mod recurrent;
@@ -44,10 +50,10 @@ pub mod parts {
 pub fn connect(device: Device) -> Result<Box<dyn Driver>> {
     let driver: Result<Box<dyn Driver>> = match device {
         #[cfg(feature = "emulator")]
-        Device::Cuda if emulator::stands_in_for_cuda() => Ok(emulator::Emulator::with_own_memory()),
+        Device::Cuda if emulator::stands_in_for_cuda() => Ok(emulator::Emulator::standing_in(true)),
         Device::Cuda => cuda::Cuda::new().map(|driver| Box::new(driver) as _),
         #[cfg(feature = "emulator")]
-        Device::Metal if emulator::stands_in() => Ok(emulator::Emulator::boxed(None)),
+        Device::Metal if emulator::stands_in() => Ok(emulator::Emulator::standing_in(false)),
         #[cfg(target_os = "macos")]
         Device::Metal => metal::Metal::new().map(|driver| Box::new(driver) as _),
         _ => Err(Error("it needs macOS".into())),

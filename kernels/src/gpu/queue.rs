@@ -1,20 +1,20 @@
 //! Collects launches and hands them to the driver in runs. The host waits only when it asks for a value.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytemuck::Pod;
+use foldhash::HashMap;
 
 use super::arguments::CopyArguments;
-use super::driver::{Address, Arguments, Driver, Launch};
+use super::driver::{Address, Driver, Launch};
 use super::kernel::{Kernel, Program};
 use crate::{DeviceTime, Memory, Result};
 
 /// Pages for uploads. The host waits when they are full.
 const OUTBOX_BYTES: usize = 8 << 20;
 /// The GPU gets the first launches after a wait at these counts, and works while the host lists the rest.
-const EARLY_RUNS: [usize; 2] = [10, 40];
+const EARLY_RUNS: [usize; 4] = [10, 40, 160, 400];
 
 /// Host pages that kernels read or write.
 struct Mailbox {
@@ -28,7 +28,11 @@ pub struct Queue {
     pub recurs: bool,
     /// While this is set, kernels are noted for compiling and nothing runs.
     pub rehearsing: bool,
-    pub time: DeviceTime,
+    /// Whether [`EARLY_RUNS`] apply. Streaming submits each layer anyway, in lists that recur only if they are left whole.
+    pub starts_early: bool,
+    /// The launches so far, rehearsed ones too.
+    pub count: usize,
+    wait_s: f64,
     preamble: String,
     kernels: HashMap<Kernel, usize>,
     uncompiled: Vec<String>,
@@ -55,9 +59,11 @@ impl Queue {
             driver,
             recurs: false,
             rehearsing: false,
-            time: DeviceTime::default(),
+            starts_early: true,
+            count: 0,
+            wait_s: 0.0,
             preamble,
-            kernels: HashMap::new(),
+            kernels: HashMap::default(),
             uncompiled: Vec::new(),
             launches: Vec::new(),
             listed_threads: 0,
@@ -67,21 +73,27 @@ impl Queue {
     }
 
     pub fn launch(&mut self, kernel: Kernel, grid: [usize; 3], values: impl Pod) -> Result<()> {
+        self.launch_with(kernel, grid, values, &[])
+    }
+
+    /// `more` follows `values` in the kernel's arguments.
+    pub fn launch_with(&mut self, kernel: Kernel, grid: [usize; 3], values: impl Pod, more: &[u64]) -> Result<()> {
         let threads = kernel.threads as u32;
         let next = self.kernels.len();
         let kernel = *self.kernels.entry(kernel).or_insert_with_key(|kernel| {
             self.uncompiled.push(kernel.text(&self.preamble));
             next
         });
+        self.count += usize::from(!grid.contains(&0));
         if self.rehearsing || grid.contains(&0) {
             return Ok(());
         }
-        let mut arguments = Arguments::default();
-        bytemuck::bytes_of_mut(&mut arguments)[..size_of_val(&values)].copy_from_slice(bytemuck::bytes_of(&values));
+        let arguments = [bytemuck::cast_slice(std::slice::from_ref(&values)), more].concat();
         self.launches.push(Launch { kernel, grid: grid.map(|blocks| blocks as u32), threads, arguments });
         self.listed_threads += threads as usize * grid.iter().product::<usize>();
         let is_full = self.listed_threads >= self.most_threads;
-        if is_full || EARLY_RUNS.contains(&(self.submitted + self.launches.len())) { self.submit() } else { Ok(()) }
+        let is_due = self.starts_early && EARLY_RUNS.contains(&(self.submitted + self.launches.len()));
+        if is_full || is_due { self.submit() } else { Ok(()) }
     }
 
     /// Compiles the kernels that are new, and starts what has been listed.
@@ -100,11 +112,20 @@ impl Queue {
     pub fn wait(&mut self) -> Result<()> {
         let submitted = self.submit();
         let start = Instant::now();
-        let busy = self.driver.wait();
-        self.time.wait_s += start.elapsed().as_secs_f64();
+        let waited = self.driver.wait();
+        self.wait_s += start.elapsed().as_secs_f64();
         (self.submitted, self.sent) = (0, 0);
-        self.time.busy_s += submitted.and(busy)?;
-        Ok(())
+        submitted.and(waited)
+    }
+
+    pub fn take_time(&mut self) -> DeviceTime {
+        DeviceTime { busy_s: self.driver.take_busy_s(), wait_s: std::mem::take(&mut self.wait_s) }
+    }
+
+    /// The launch that was listed when [`Queue::count`] became `number`, if it has not been submitted.
+    pub fn listed(&mut self, number: usize) -> Option<&mut Launch> {
+        let index = self.launches.len().checked_sub(self.count - number + 1)?;
+        self.launches.get_mut(index)
     }
 
     /// Copies in units of 16 bytes, so both sides must have room up to the next multiple.
@@ -114,17 +135,23 @@ impl Queue {
         self.launch(Kernel::new(Program::Copy, 256), [quads.div_ceil(256), 1, 1], arguments)
     }
 
+    /// Puts `bytes` where the next launch can read them, in the host's memory. They must fit the outbox.
+    fn post(&mut self, bytes: &[u8]) -> Result<Address> {
+        if self.sent + bytes.len() > OUTBOX_BYTES {
+            self.wait()?;
+        }
+        let start = self.sent;
+        self.sent += bytes.len().next_multiple_of(16);
+        // SAFETY: kernels read only the part before `start`; all others that used the outbox have finished.
+        unsafe { self.outbox.memory.bytes_mut(start..start + bytes.len()) }.copy_from_slice(bytes);
+        Ok(self.outbox.address + start as u64)
+    }
+
     /// Takes effect in its turn, between the launches before and after it.
     pub fn upload<T: Pod>(&mut self, values: &[T], to: Address) -> Result<()> {
         for (index, piece) in bytemuck::cast_slice::<T, u8>(values).chunks(OUTBOX_BYTES).enumerate() {
-            if self.sent + piece.len() > OUTBOX_BYTES {
-                self.wait()?;
-            }
-            let start = self.sent;
-            self.sent += piece.len().next_multiple_of(16);
-            // SAFETY: kernels read only the part before `start`; all others that used the outbox have finished.
-            unsafe { self.outbox.memory.bytes_mut(start..start + piece.len()) }.copy_from_slice(piece);
-            self.copy(self.outbox.address + start as u64, to + (index * OUTBOX_BYTES) as u64, piece.len())?;
+            let from = self.post(piece)?;
+            self.copy(from, to + (index * OUTBOX_BYTES) as u64, piece.len())?;
         }
         Ok(())
     }

@@ -1,77 +1,113 @@
 //! A router's choice, made on the GPU or on the host. The host hears of it only if it asks.
 
 use super::arguments::{RouteArguments, after, words};
-use super::buffers::RouterBuffers;
 use super::driver::Address;
 use super::kernel::{Kernel, Program};
-use super::products::{Product, Role};
-use super::state::{Fetched, Gpu, Input, Routing};
-use crate::routing::Routes;
+use super::product::{Product, Role};
+use super::state::{Early, Fetched, Form, Gpu, Input};
+use crate::cpu::Helper;
+use crate::routing::{Routes, Select};
 use crate::{Buffer, Isa, Matrix, Pick, Result, Router};
 
+/// Where each part of `buffers.routes` starts, in words. The picks come first, and one copy fetches as far as is needed.
+struct Places {
+    scores: usize,
+    ranking: usize,
+    early: usize,
+    input: usize,
+}
+
 impl Gpu {
+    fn places(&self) -> Places {
+        let picks = words::<Pick>(self.batch.tokens() * self.shape.mixture.top_k);
+        let scores = self.batch.tokens() * self.shape.mixture.experts;
+        let early = (picks + 2 * scores).next_multiple_of(4);
+        Places { scores: picks, ranking: picks + scores, early, input: (early + picks).next_multiple_of(4) }
+    }
+
     /// Starts on the router's logits, and returns the address of its bias.
-    fn score(&mut self, router: &Router, input: Input, buffers: RouterBuffers) -> Result<Address> {
-        self.multiply(Product {
-            scale: router.scale,
-            ..self.linear(Role::Router, &router.linear, input, buffers.logits)?
-        })?;
+    fn score(&mut self, router: &Router, input: Input, logits: Address) -> Result<Address> {
+        self.multiply(Product { scale: router.scale, ..self.linear(Role::Router, &router.linear, input, logits)? })?;
         self.address_of(router.bias.as_ref())
     }
 
-    /// Starts on the picks that follow from the logits in `buffers`.
-    pub(super) fn pick(&mut self, bias: Address, buffers: RouterBuffers) -> Result<()> {
-        let tokens = self.batch.tokens();
-        let scores = after(buffers.picks, words::<Pick>(tokens * self.shape.mixture.top_k));
-        let ranking = after(scores, tokens * self.shape.mixture.experts);
-        let arguments = RouteArguments { logits: buffers.logits, bias, scores, ranking, picks: buffers.picks };
-        self.queue.launch(Kernel::new(Program::Route, 32), [tokens, 1, 1], arguments)
+    fn early_arguments(&self, early: &Early) -> RouteArguments {
+        let picks = after(self.buffers.routes, self.places().early);
+        RouteArguments { logits: self.buffers.early_logits, bias: early.bias, scores: 0, ranking: 0, picks }
     }
 
-    /// Waits for the routes that follow from the logits in `buffers`.
-    fn choose(&mut self, routing: &mut Routing, buffers: RouterBuffers, wanted: Fetched) -> Result<()> {
-        let mixture = self.shape.mixture;
-        let tokens = self.batch.tokens();
-        let routes = &mut routing.routes;
-        if let Some(select) = self.chosen.select {
-            self.queue.download(buffers.logits, tokens * mixture.experts, &mut routes.scores)?;
-            let bias = routing.router.as_ref().and_then(|router| router.bias.as_ref());
-            routes.choose(Isa::best(), &mixture, bias.map(Matrix::floats), select);
-            routing.fetched = Fetched::Scores;
-            return self.queue.upload(&routes.picks, buffers.picks);
-        }
-        let pick_words = words::<Pick>(tokens * mixture.top_k);
-        let score_words = tokens * mixture.experts;
-        self.pick(routing.bias, buffers)?;
-        let len = pick_words + if wanted == Fetched::Scores { 2 * score_words } else { 0 };
-        self.queue.download(buffers.picks, len, &mut self.values)?;
-        let (picks, rest) = self.values.split_at(pick_words);
-        let (scores, ranking) = rest.split_at(rest.len() / 2);
-        bytemuck::cast_slice::<f32, Pick>(picks).clone_into(&mut routes.picks);
-        scores.clone_into(&mut routes.scores);
-        ranking.clone_into(&mut routes.ranking);
-        routes.group(&mixture);
-        routing.fetched = wanted;
-        Ok(())
+    fn launch_route(&mut self, first: RouteArguments, second: Option<RouteArguments>) -> Result<()> {
+        let grid = [self.batch.tokens(), 1 + usize::from(second.is_some()), 1];
+        self.queue.launch(Kernel::new(Program::Route, 32), grid, [first, second.unwrap_or_default()])
+    }
+
+    /// Starts on the picks of the last router, and of one that has been started early.
+    pub(super) fn pick(&mut self) -> Result<()> {
+        let places = self.places();
+        let picks = self.buffers.routes;
+        let [scores, ranking] = [places.scores, places.ranking].map(|place| after(picks, place));
+        let own =
+            RouteArguments { logits: self.buffers.router_logits, bias: self.routing.bias, scores, ranking, picks };
+        self.launch_route(own, self.routing.early.as_ref().map(|early| self.early_arguments(early)))
+    }
+
+    fn choose_on_host(&mut self, router: &Router, logits: Address, select: Select) -> Result<Routes> {
+        let mut routes = Routes::default();
+        self.queue.download(logits, self.batch.tokens() * self.shape.mixture.experts, &mut routes.scores)?;
+        routes.choose(Isa::best(), &self.shape.mixture, router.bias.as_ref().map(Matrix::floats), select);
+        Ok(routes)
     }
 
     pub(super) fn start_routing(&mut self, router: &Router) -> Result<()> {
-        self.routing.bias = self.score(router, self.input(Buffer::Normed), self.buffers.router)?;
+        self.routing.bias = self.score(router, self.input(Buffer::Normed), self.buffers.router_logits)?;
         self.routing.router = Some(router.clone());
         self.routing.fetched = Fetched::Nothing;
         self.routing.is_overruled = self.chosen.select.is_some();
+        self.routing.early = None;
         Ok(())
     }
 
     /// Brings the routes to the host, and leaves the picks in the GPU's memory too.
     pub(super) fn fetch_routes(&mut self, wanted: Fetched) -> Result<()> {
-        if self.routing.router.is_none() || self.routing.fetched >= wanted {
+        let Some(router) = self.routing.router.as_ref().filter(|_| self.routing.fetched < wanted) else {
             return Ok(());
+        };
+        if let Some(select) = self.chosen.select {
+            self.routing.routes = self.choose_on_host(&router.clone(), self.buffers.router_logits, select)?;
+            self.routing.fetched = Fetched::Scores;
+            return self.queue.upload(&self.routing.routes.picks, self.buffers.routes);
         }
-        let mut routing = std::mem::take(&mut self.routing);
-        let outcome = self.choose(&mut routing, self.buffers.router, wanted);
-        self.routing = routing;
-        outcome
+
+        self.pick()?;
+        let places = self.places();
+        let mut len = if wanted == Fetched::Scores { places.input } else { places.scores };
+        let normed = self.input(Buffer::Normed);
+        let is_step = !self.batch.is_prefill && normed.tokens <= Helper::TOKENS;
+        let with_input = self.help.is_some() && is_step && wanted == Fetched::Scores;
+        if with_input {
+            self.convert_to(after(self.buffers.routes, places.input), normed, self.shape.hidden, Form::F32, 0)?;
+            len += normed.tokens * self.shape.hidden;
+        }
+        self.queue.download(self.buffers.routes, len, &mut self.values)?;
+
+        let picks_at = |start: usize| bytemuck::cast_slice::<f32, Pick>(&self.values[start..][..places.scores]);
+        let routes = &mut self.routing.routes;
+        picks_at(0).clone_into(&mut routes.picks);
+        self.values.get(places.scores..places.ranking).unwrap_or_default().clone_into(&mut routes.scores);
+        self.values
+            .get(places.ranking..2 * places.ranking - places.scores)
+            .unwrap_or_default()
+            .clone_into(&mut routes.ranking);
+        routes.group(&self.shape.mixture);
+        if let Some(early) = self.routing.early.as_mut().filter(|_| wanted == Fetched::Scores) {
+            early.picks = Some(picks_at(places.early).to_vec());
+        }
+        if let Some(help) = self.help.as_mut().filter(|_| with_input) {
+            self.values[places.input..].clone_into(&mut help.values);
+            help.input = Some(normed);
+        }
+        self.routing.fetched = wanted;
+        Ok(())
     }
 
     pub(super) fn overrule(&mut self, experts: &[u32]) -> Result<()> {
@@ -81,17 +117,32 @@ impl Gpu {
         }
         self.routing.routes.assign(&self.shape.mixture, experts)?;
         self.routing.is_overruled = true;
-        self.queue.upload(&self.routing.routes.picks, self.buffers.router.picks)
+        self.queue.upload(&self.routing.routes.picks, self.buffers.routes)
     }
 
-    pub(super) fn early_routes(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Routes> {
+    pub(super) fn start_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Early> {
         let input = match norm {
             Some(norm) => self.normalized_by(self.address(norm)?),
             None => self.input(Buffer::Normed),
         };
-        let bias = self.score(router, input, self.buffers.early_router)?;
-        let mut routing = Routing { router: Some(router.clone()), bias, ..Routing::default() };
-        self.choose(&mut routing, self.buffers.early_router, Fetched::Picks)?;
-        Ok(routing.routes)
+        let bias = self.score(router, input, self.buffers.early_logits)?;
+        Ok(Early { weights: self.address(&router.linear.weights)?, bias, picks: None })
+    }
+
+    pub(super) fn early_picks(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>> {
+        let weights = self.address(&router.linear.weights)?;
+        if let Some(picks) = self.routing.early.take().filter(|early| early.weights == weights).and_then(|it| it.picks)
+        {
+            return Ok(picks);
+        }
+        let early = self.start_early(norm, router)?;
+        if let Some(select) = self.chosen.select {
+            return Ok(self.choose_on_host(router, self.buffers.early_logits, select)?.picks);
+        }
+        let arguments = self.early_arguments(&early);
+        self.launch_route(arguments, None)?;
+        let mut picks = Vec::new();
+        self.queue.download(arguments.picks, self.batch.tokens() * self.shape.mixture.top_k, &mut picks)?;
+        Ok(picks)
     }
 }

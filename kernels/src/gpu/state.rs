@@ -1,26 +1,31 @@
 //! What the scheduler keeps between operations.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
-use super::arguments::after;
+use super::arguments::{Tile, after};
 use super::buffers::Buffers;
 use super::driver::{Address, Driver, Traits};
 use super::kernel::preamble;
+use super::overlap::{Forecaster, Group};
 use super::pages::Pages;
 use super::queue::Queue;
 use super::step::Step;
 use super::variants::Chosen;
 use super::weights::Weights;
 use crate::choice::FormatsSeen;
+use crate::cpu::Mailbox;
 use crate::routing::Routes;
-use crate::{Batch, Buffer, Capacity, Choice, Ffn, Matrix, PageKind, Result, Rope, Router, Shape, View};
+use crate::{Batch, Buffer, Capacity, Choice, Ffn, Matrix, PageKind, Pick, Result, Rope, Router, Shape, View};
 
-/// The values are those of the `FORM_` macros in inputs.h.
+/// See inputs.h.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     F32,
     Q8,
     F16,
+    /// For weights whose pieces have their runs so far apart.
+    Woven(usize),
 }
 
 /// Rows of floats, which go through an RMS norm first unless `norm` is 0.
@@ -46,11 +51,11 @@ pub enum InputKind {
 pub struct Ran {
     pub(super) formats: FormatsSeen,
     /// By setting.
-    pub prompts: BTreeMap<&'static str, TensorUse>,
+    pub tensor_cores: BTreeMap<&'static str, TensorUse>,
     pub ignored_a_split: bool,
 }
 
-/// Whether prompts have gone with tensor cores, and without.
+/// Whether work that could take tensor cores has gone with them, and without.
 #[derive(Clone, Copy, Default)]
 pub struct TensorUse {
     pub with: bool,
@@ -58,8 +63,8 @@ pub struct TensorUse {
 }
 
 impl Ran {
-    pub fn prompt(&mut self, setting: &'static str, with_tensor_cores: bool) {
-        let used = self.prompts.entry(setting).or_default();
+    pub fn note(&mut self, setting: &'static str, with_tensor_cores: bool) {
+        let used = self.tensor_cores.entry(setting).or_default();
         used.with |= with_tensor_cores;
         used.without |= !with_tensor_cores;
     }
@@ -83,11 +88,37 @@ pub struct Routing {
     pub fetched: Fetched,
     /// Whether the picks may differ from what a kernel would work out from the logits.
     pub is_overruled: bool,
+    pub early: Option<Early>,
 }
 
-/// A layer whose experts are resident and alike.
-#[derive(Clone)]
+/// A router that has been started early, and whose picks come to the host with those of the last one.
+pub struct Early {
+    pub weights: Address,
+    pub bias: Address,
+    pub picks: Option<Vec<Pick>>,
+}
+
+/// One token's experts, whose down matrices wait for the end of the layer.
+pub struct Fused {
+    pub table: Arc<Table>,
+    /// If they are streamed: the down matrix of each branch that has run, with the shared expert's last.
+    pub downs: Vec<Tile>,
+}
+
+/// The CPU's side of a GPU that it computes some experts for.
+pub struct Help {
+    pub(crate) mailbox: Mailbox,
+    pub address: Address,
+    /// The branches that it has been given, until a kernel waits for them.
+    pub awaited: Vec<u32>,
+    /// The rows that have come to the host with a step's routes, and their values.
+    pub input: Option<Input>,
+    pub values: Vec<f32>,
+}
+
+/// A layer whose experts are alike.
 pub struct Table {
+    /// 0 if they are streamed.
     pub address: Address,
     /// Its first expert.
     pub like: Ffn,
@@ -124,12 +155,16 @@ pub struct Gpu {
     /// What `buffers.normed` holds.
     pub converted: Option<(Input, Form)>,
     pub routing: Routing,
-    /// By the address of their first expert.
-    pub tables: HashMap<Address, Option<Table>>,
-    /// The layer whose picked experts have been through gate and up in the fused kernel.
-    pub awaiting_down: Option<Table>,
+    /// By the host's address of their first expert.
+    pub tables: HashMap<usize, Option<Arc<Table>>>,
+    pub group: Group,
+    pub forecaster: Option<Forecaster>,
+    pub fused: Option<Fused>,
+    /// Where the shared expert has left its rows.
+    pub shared_output: Address,
     pub ran: Ran,
     pub is_streaming: bool,
+    pub help: Option<Help>,
     /// What was last read.
     pub values: Vec<f32>,
     pub winners: Winners,
@@ -160,9 +195,13 @@ impl Gpu {
             converted: None,
             routing: Routing::default(),
             tables: HashMap::new(),
-            awaiting_down: None,
+            group: Group::default(),
+            forecaster: None,
+            fused: None,
+            shared_output: 0,
             ran: Ran::default(),
             is_streaming: false,
+            help: None,
             values: Vec::new(),
             winners: Winners::default(),
         })
@@ -192,6 +231,13 @@ impl Gpu {
             Buffer::Normed => Input { kind: InputKind::Normed, ..plain },
             _ => plain,
         }
+    }
+
+    /// `Normed` is from now on the residual through `norm`, or if that is 0 its own buffer.
+    pub fn renew_normed(&mut self, norm: Address) {
+        self.norm = norm;
+        self.converted = None;
+        self.help.iter_mut().for_each(|help| help.input = None);
     }
 
     pub fn normalized_by(&self, norm: Address) -> Input {

@@ -1,11 +1,15 @@
 //! How the rows of a product are dealt to blocks and warps. Only `lanes` affects the bits of a result.
 
 use super::kernel::{Kernel, Program};
+use crate::{Format, Matrix};
 
 /// Half of a multiprocessor's registers at 56 a thread, which leaves room for the next kernel to start early.
 const BLOCK_WARPS: usize = 18;
 /// Longer blocks would leave multiprocessors idle at the end of a large matrix.
 const MOST_STEPS: usize = 8;
+
+/// The most tokens that meet an expert's weights at once in a step of several sequences.
+pub const FEW_TOKENS: usize = 4;
 
 /// A block has `teams` teams of `lanes` lanes. Each works on `rows` rows and `tokens` tokens at a time, `steps` times.
 #[derive(Clone, Copy, Debug)]
@@ -22,10 +26,12 @@ pub struct Tiling {
     pub resident: usize,
 }
 
-/// The shared memory that a block has for weights, and the size of one of their rows.
 #[derive(Clone, Copy)]
 pub struct Ring {
+    /// The shared memory that a block has if two are resident, and what of that its inputs and results take.
     pub bytes: usize,
+    pub input_bytes: usize,
+    /// One row of its weights.
     pub row_bytes: usize,
 }
 
@@ -46,7 +52,28 @@ impl Tiling {
 
     /// Experts in a step of several sequences, where each has few tokens.
     pub fn few() -> Tiling {
-        Tiling { tokens: 4, depth: 2, ..Tiling::batch(32) }
+        Tiling { tokens: FEW_TOKENS, depth: 2, ..Tiling::batch(32) }
+    }
+
+    /// A router in such a step. Its few rows need small blocks to fill the GPU.
+    pub fn router() -> Tiling {
+        Tiling { tokens: 4, rows: 4, lanes: 128, depth: 4, ..PLAIN }
+    }
+
+    /// Several tokens in 8 bits, whose inputs are read once for four rows. Short rows take smaller blocks.
+    pub fn quantized(tokens: usize, columns: usize, ring: Ring) -> Tiling {
+        let (teams, steps) = if tokens == FEW_TOKENS && columns <= 1024 { (4, 4) } else { (8, 2) };
+        let resident = 16 / teams;
+        let room = (2 * ring.bytes / resident).saturating_sub(ring.input_bytes) / (4 * ring.row_bytes + 104);
+        let teams = if room >= teams / 2 { teams.min(room) } else { teams };
+        Tiling { tokens, rows: 4, teams, steps, stages: steps.min(room / teams), resident, ..PLAIN }
+    }
+
+    /// For product_integer.cu. `None` unless its inputs and two stages fit a multiprocessor's `shared_bytes`.
+    pub fn integer(like: &Matrix, shared_bytes: usize) -> Option<Tiling> {
+        let inputs_and_results = like.columns.div_ceil(1024) * (24 << 10) + (18 << 10) + 64;
+        let stages = (shared_bytes.saturating_sub(inputs_and_results) / (32 * 16 * line_quads(like.format))).min(4);
+        (stages >= 2).then_some(Tiling { tokens: 16, rows: 4, teams: 8, stages, ..PLAIN })
     }
 
     /// Several tokens share each unpacked weight.
@@ -64,13 +91,15 @@ impl Tiling {
     }
 
     /// One token's down matrices, where a team has a warp for each of its `branches`.
-    pub fn down(branches: usize, rows: usize, blocks: usize, ring: Ring) -> Tiling {
-        Tiling { rows: 4, resident: 2, ..PLAIN }.spread(rows, blocks, branches, 1, ring)
+    pub fn down(branches: usize, like: &Matrix, blocks: usize, ring: Ring) -> Tiling {
+        // Four long rows would leave the ring room for few warps.
+        let (at_once, depth) = if like.columns > 2048 { (2, 2) } else { (4, 1) };
+        Tiling { rows: at_once, depth, resident: 2, ..PLAIN }.spread(like.rows, blocks, branches, 1, ring)
     }
 
     fn spread(self, rows: usize, blocks: usize, branches: usize, fewest_teams: usize, ring: Ring) -> Tiling {
         // The steps of a team that fit in the ring, each with its padding and its barrier.
-        let room = ring.bytes / (branches * (self.rows * ring.row_bytes + 104));
+        let room = ring.bytes.saturating_sub(ring.input_bytes) / (branches * (self.rows * ring.row_bytes + 104));
         let most_teams = (BLOCK_WARPS * 32 / (self.lanes * branches)).max(1);
         let most_teams = if room >= fewest_teams { most_teams.min(room) } else { most_teams };
         let passes = rows.div_ceil(self.rows * blocks.max(1)).min(most_teams * MOST_STEPS);
@@ -95,4 +124,11 @@ impl Tiling {
             ("STAGES", stages),
         ])
     }
+}
+
+/// The room for 1,024 weights of a row in product_integer.cu's ring, in units of 16 bytes. The padding puts the rows that are
+/// read together in different banks.
+pub fn line_quads(format: Format) -> usize {
+    let quads = format.bytes(1024).div_ceil(16);
+    if format.block_bytes().is_multiple_of(16) { (quads + 4).next_multiple_of(8) - 4 } else { (quads + 2) | 1 }
 }

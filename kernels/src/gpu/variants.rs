@@ -113,7 +113,7 @@ pub const ATTENTIONS: &[Variant<Offer<Program>>] = &[
     close(
         "tensor",
         on_cuda(Program::AttendTensor, &[TENSOR_CORES, ROUNDED_INPUTS, F16_CACHE, USUAL_HEADS]),
-        "FP16 tensor cores for prompts, otherwise split",
+        "FP16 tensor cores: a streaming softmax for prompts, and split's runs for steps",
     ),
 ];
 

@@ -1,5 +1,6 @@
 //! What a grouping sees, and what it decides.
 
+use crate::routing::Routes;
 use crate::{Error, Ffn, Matrix, Result, Shape};
 
 /// Chooses at least one job. It is asked again about the others.
@@ -15,6 +16,10 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
+    pub(crate) fn routed(expert: usize, ffn: &'a Ffn, routes: &Routes) -> Job<'a> {
+        Job { expert: Some(expert), ffn, part: Part::Whole, tokens: routes.tokens_of(expert) }
+    }
+
     /// Those that its part reads.
     pub fn matrices(&self) -> impl Iterator<Item = &'a Matrix> + use<'a> {
         let read = match self.part {

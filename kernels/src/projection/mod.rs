@@ -3,6 +3,7 @@
 //! The order of every sum is fixed; `reference.rs` spells it out.
 
 mod ahead;
+pub mod as_on_gpu;
 mod floats;
 mod inputs;
 

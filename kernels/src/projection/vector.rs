@@ -27,15 +27,49 @@ fn by_shape<S: Simd>(s: S, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
     // Two panels halve the loads of activations, where there are registers for both.
     let most_for_one_panel = if inputs.quantized.is_empty() { 1 } else { FEW_TOKENS };
     if S::REGISTERS >= 32 && inputs.tokens > most_for_one_panel {
-        by_panels::<S, 2>(s, weights, inputs, out)
+        in_order::<S, 2>(s, weights, inputs, out)
     } else {
-        by_panels::<S, 1>(s, weights, inputs, out)
+        in_order::<S, 1>(s, weights, inputs, out)
     }
 }
 
-/// Walks down the rows, `P` panels at a time.
 #[inline(always)]
-fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
+fn in_order<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
+    let format = weights.format;
+    by_panels::<S, P>(
+        s,
+        weights,
+        inputs.tokens,
+        out,
+        #[inline(always)]
+        |panels, mut ahead, totals| {
+            if P == 1 && inputs.tokens == 1 && !format.is_quantized() {
+                totals[0][0] = one_token_of_floats(panels[0], format, inputs.floats.as_flattened(), ahead);
+            } else if inputs.quantized.is_empty() {
+                multiply_floats(panels, format, &inputs.floats, &mut ahead, totals);
+            } else if P == 1 && inputs.tokens == 1 {
+                totals[0][0] = with_layout!(format, L => one_token::<S, L>(panels[0], &inputs.quantized, ahead), else unreachable!());
+            } else if P == 1 && (S::REGISTERS >= 32 || inputs.tokens <= FEW_TOKENS) {
+                let totals = totals.as_flattened_mut().as_chunks_mut().0;
+                with_layout!(format, L => few_tokens::<S, L>(panels[0], &inputs.quantized, ahead, totals), else unreachable!());
+            } else {
+                with_layout!(format, L => {
+                many_tokens::<S, { L::BITS }, { L::HALVES }, P>(panels, format, &inputs.quantized, ahead, totals)
+            }, else unreachable!());
+            }
+        },
+    )
+}
+
+/// Walks down the rows, `P` panels at a time. `multiply` adds their products to each token's totals.
+#[inline(always)]
+pub(super) fn by_panels<S: Simd, const P: usize>(
+    s: S,
+    weights: Weights,
+    tokens: usize,
+    out: &mut [f32],
+    multiply: impl Fn([Panel<S>; P], Ahead, &mut [[S::Floats; P]]),
+) {
     let format = weights.format;
     let rows = weights.rows();
     let height = P * S::LANES;
@@ -47,7 +81,7 @@ fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, o
     let ahead = Ahead::new(next.as_ptr(), weights.bytes.len(), stride * height / (columns / GROUP));
     let mut totals = std::mem::MaybeUninit::<[[S::Floats; P]; MAX_TOKENS]>::uninit();
     for (index, mut bytes) in weights.bytes.chunks(height * row_bytes).enumerate() {
-        let mut ahead = ahead.after(index * height * row_bytes);
+        let ahead = ahead.after(index * height * row_bytes);
         if bytes.len() < height * stride {
             padded.resize(height * stride, 0);
             for (to, from) in padded.chunks_exact_mut(stride).zip(bytes.chunks_exact(row_bytes)) {
@@ -56,22 +90,8 @@ fn by_panels<S: Simd, const P: usize>(s: S, weights: Weights, inputs: &Inputs, o
             bytes = &padded;
         }
         let panels: [_; P] = each!(panel => Panel::new(s, &bytes[panel * S::LANES * stride..], stride));
-        let totals = zeroed(s, &mut totals, inputs.tokens);
-        if P == 1 && inputs.tokens == 1 && !format.is_quantized() {
-            totals[0][0] = one_token_of_floats(panels[0], format, inputs.floats.as_flattened(), ahead);
-        } else if inputs.quantized.is_empty() {
-            multiply_floats(panels, format, &inputs.floats, &mut ahead, totals);
-        } else if P == 1 && inputs.tokens == 1 {
-            totals[0][0] =
-                with_layout!(format, L => one_token::<S, L>(panels[0], &inputs.quantized, ahead), else unreachable!());
-        } else if P == 1 && (S::REGISTERS >= 32 || inputs.tokens <= FEW_TOKENS) {
-            let totals = totals.as_flattened_mut().as_chunks_mut().0;
-            with_layout!(format, L => few_tokens::<S, L>(panels[0], &inputs.quantized, ahead, totals), else unreachable!());
-        } else {
-            with_layout!(format, L => {
-                many_tokens::<S, { L::BITS }, { L::HALVES }, P>(panels, format, &inputs.quantized, ahead, totals)
-            }, else unreachable!());
-        }
+        let totals = zeroed(s, &mut totals, tokens);
+        multiply(panels, ahead, totals);
         for (totals, out) in totals.iter().zip(out.chunks_exact_mut(rows)) {
             for (&total, out) in totals.iter().zip(out[index * height..].chunks_mut(S::LANES)) {
                 if out.len() == S::LANES {

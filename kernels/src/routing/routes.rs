@@ -17,7 +17,7 @@ pub struct Pick {
 }
 
 /// The routing of one batch, worked out on the host.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Routes {
     /// The router's logits before [`Routes::choose`], and its scores afterwards: one for each token and expert.
     pub scores: Vec<f32>,

@@ -5,10 +5,12 @@ use std::io::{Write, stderr};
 use particle_kernels::gpu::emulator::Emulator;
 use particle_kernels::gpu::parts::{Driver, Gpu, Kernel, Program, Target, preamble};
 use particle_kernels::gpu::{connect, is_present};
+use particle_kernels::projection::{Inputs, as_on_gpu};
 use particle_kernels::validate::sample::{Outputs, Sample, capacity};
 use particle_kernels::validate::{self, Check};
 use particle_kernels::{
-    Activations, AttentionShape, Choice, Device, Format, Gating, KvType, MixerShape, Mixture, Rope, RopeStyle, Shape,
+    Activations, AttentionShape, Backend, Batch, Buffer, Choice, Dense, Device, Format, Gating, Isa, KvType, Matrix,
+    MixerShape, Mixture, PageKind, Rope, RopeStyle, Segment, Shape,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -89,6 +91,35 @@ fn fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(connect: Connect, c
     TestRunner::new(Config { failure_persistence: None, ..config }).run(&cases(longest_prompt), property).unwrap();
 }
 
+/// Rows are longer than one round of the GPU's lanes, and end inside the second.
+fn the_cpu_can_give_the_same_bits(connect: Connect, token_counts: &[usize]) {
+    let shape = Shape { hidden: 1280, ..Sample::shape() };
+    let rows = shape.mixers[1].qkv_width();
+    let norm = Matrix::random(Format::F32, 1, shape.hidden, 0, 1.0).unwrap();
+    for (seed, &format) in (1..).zip(Format::ALL).filter(|(_, format)| format.is_quantized()) {
+        let weights = Matrix::random(format, rows, shape.hidden, seed, 0.06).unwrap();
+        let mut gpu = Gpu::new(connect(), &shape, capacity(token_counts), &Choice::fastest(1)).unwrap();
+        [&norm, &weights].into_iter().for_each(|weights| gpu.keep(weights).unwrap());
+        gpu.open_page(PageKind::Full, 0, None).unwrap();
+        for &tokens in token_counts {
+            let segments = vec![Segment { tokens, pages: vec![0], ..Segment::default() }];
+            let embeddings = Matrix::random(Format::F32, tokens, shape.hidden, !seed, 1.0).unwrap();
+            gpu.begin(Batch { segments, is_prefill: false }, embeddings.floats()).unwrap();
+            gpu.normalize(&norm).unwrap();
+            gpu.project(&[weights.clone().into()], Buffer::Normed, Buffer::Qkv).unwrap();
+            let expected = gpu.read(Buffer::Qkv, rows).unwrap().to_vec();
+            let normed = gpu.read(Buffer::Normed, shape.hidden).unwrap();
+            for isa in Isa::available() {
+                let mut inputs = Inputs::default();
+                inputs.gather(isa, Activations::Q8, normed, shape.hidden, &Vec::from_iter(0..tokens as u32));
+                let mut actual = vec![0.0; tokens * rows];
+                as_on_gpu::project(isa, weights.weights(0..rows), &inputs, &mut actual);
+                assert!(actual == expected, "{format}, {tokens} tokens, {}", isa.name());
+            }
+        }
+    }
+}
+
 /// Every format with the default kernels, and every other kernel once.
 fn every_kernel() -> impl Iterator<Item = Case> {
     let floats = Choice { activations: Activations::F32, kv_type: KvType::F32, ..Choice::fastest(2) };
@@ -125,6 +156,7 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
         let connect = || connect(device).unwrap();
         every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
         fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 24, 300);
+        the_cpu_can_give_the_same_bits(&connect, &[1, 7]);
     }
 }
 
@@ -134,6 +166,7 @@ fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
     let connect = || Emulator::boxed(None);
     every_kernel().map(shortened).chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
     fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 3, 140);
+    the_cpu_can_give_the_same_bits(&connect, &[5]);
 }
 
 #[test]

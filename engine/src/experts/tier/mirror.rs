@@ -125,7 +125,7 @@ pub fn open(model: &Model, request: &Request, origin: Arc<dyn Source>) -> Result
     let check = |chunk: &Chunk, _: &mut [u8]| {
         let tensor = &pack.tensors[chunk.tensor];
         let file = &files[contents.part_of(chunk) as usize];
-        file.load(chunk.bytes.clone(), false);
+        file.load(chunk.bytes.clone(), true);
         let matches = sums.matches(chunk, file.memory.bytes(chunk.bytes.clone()));
         matches
             .then_some(())

@@ -131,11 +131,8 @@ impl Generator {
             }
             let Some(spare) = (prompt.len() + limit - 1).checked_sub(all.len()) else { break at_limit };
             // Guesses would change the cache, and through a route policy or the CPU's share the tokens.
-            let guesses = if self.speculate && !self.session.settings().depends_on_cache() {
-                speculator.guess(&all)
-            } else {
-                &[]
-            };
+            let guesses =
+                if self.speculate && !self.session.settings().steers() { speculator.guess(&all) } else { &[] };
             let usable = guesses.iter().take(spare).take_while(|&&token| !self.tokenizer.is_end(token)).count();
             let step = Instant::now();
             next = self.step(all[all.len() - 1], &guesses[..usable]);

@@ -97,10 +97,13 @@ impl Context {
             .iter()
             .zip(in_parallel(&new, |source| compiler::cached(&self.nvrtc, source, self.architecture, folder))?)
         {
-            // SAFETY: the code is a whole cubin, and its module is never unloaded.
-            let function = unsafe {
-                result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"run".into())
-            }?;
+            let mut function = std::ptr::null_mut();
+            // SAFETY: the code is a whole cubin with one kernel, and its module is never unloaded.
+            unsafe {
+                let module = result::module::load_data(code.as_ptr().cast())?;
+                sys::cuModuleEnumerateFunctions(&mut function, 1, module).result()?;
+                sys::cuFuncLoad(function).result()?;
+            }
             functions().insert(source.to_string(), Handle(function));
         }
         Ok(sources.iter().map(|source| functions()[source]).collect())

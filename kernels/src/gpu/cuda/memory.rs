@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use cudarc::driver::{result, sys};
 
 use super::context::Context;
+use super::copies::Copies;
 use crate::Bus;
 use crate::gpu::driver::Address;
 use crate::parallel::in_parallel;
@@ -22,6 +24,8 @@ struct Held {
     pinned: Vec<Arc<Memory>>,
     /// The host addresses of some slots, and their copy.
     mirrors: Vec<(Range<usize>, Address)>,
+    /// Once one has been started.
+    copies: Option<Copies>,
 }
 
 /// The driver and the read workers share it, so that it is freed only when neither kernels nor copies can use it.
@@ -51,6 +55,15 @@ impl Holdings {
         let address = self.allocate(bytes)?;
         self.lock().mirrors.push((start..start + bytes, address));
         Ok(address)
+    }
+
+    /// Where the copy of a part of some slots is.
+    fn mirrored(&self, start: *const u8, bytes: usize) -> Result<Address> {
+        let start = start.addr();
+        let held = self.lock();
+        let mirror = held.mirrors.iter().find(|(slots, _)| slots.start <= start && start + bytes <= slots.end);
+        let (slots, address) = mirror.ok_or_else(|| Error("an expert was sent to memory that is not a slot".into()))?;
+        Ok(address + (start - slots.start) as u64)
     }
 
     pub fn place(&self, weights: &[Matrix]) -> Result<Vec<Address>> {
@@ -110,19 +123,26 @@ impl Bus for Holdings {
     }
 
     fn send(&self, bytes: &[u8], to: *const u8) -> Result<()> {
-        let start = to.addr();
-        let holds = |(slots, _): &(Range<usize>, _)| slots.start <= start && start + bytes.len() <= slots.end;
-        let mirror = self.lock().mirrors.iter().find(|&mirror| holds(mirror)).cloned();
-        match mirror {
-            Some((slots, address)) => copy(bytes, address + (start - slots.start) as u64),
-            None => Err(Error("an expert was sent to memory that is not a slot".into())),
-        }
+        copy(bytes, self.mirrored(to, bytes.len())?)
+    }
+
+    fn start(&self, from: &Arc<Memory>, span: Range<usize>, to: *const u8) -> Result<()> {
+        Context::get()?;
+        let to = self.mirrored(to, span.len())?;
+        let mut held = self.lock();
+        let copies = held.copies.take().map_or_else(Copies::new, Ok)?;
+        held.copies.insert(copies).start(from, from.bytes(span), to)
+    }
+
+    fn finished(&self) -> Option<Result<Duration>> {
+        self.lock().copies.as_mut()?.finished()
     }
 }
 
 impl Drop for Holdings {
     fn drop(&mut self) {
-        let held = self.lock();
+        let mut held = self.lock();
+        held.copies = None;
         let _ = Context::get();
         // SAFETY: nothing uses these any more. If a call fails, the context is lost, and its memory with it.
         unsafe {

@@ -2,24 +2,27 @@
 
 pub(super) mod compiler;
 mod context;
+mod copies;
 mod memory;
 pub(super) mod nvrtc;
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::result::{self, event, graph, stream};
 use cudarc::driver::sys;
+use foldhash::HashMap;
 
 use super::driver::{Address, Driver, Launch, Room, Traits};
 use crate::{Bus, Matrix, Memory, Result};
 pub use context::is_present;
 use context::{Context, Function, Handle};
+use copies::{Events, new_events};
 use memory::Holdings;
 
 /// Fewer launches than this are not worth a graph.
-const SHORTEST_GRAPH: usize = 6;
+const SHORTEST_GRAPH: usize = 8;
 /// With more lists than this, all are forgotten.
 const MOST_GRAPHS: usize = 1024;
 
@@ -39,9 +42,11 @@ pub struct Cuda {
     functions: Vec<Function>,
     /// `None` for a list that has come only once.
     graphs: HashMap<Vec<Launch>, Option<Graph>>,
-    /// The start and the end of each submission. The first `recorded` have not been read yet.
-    events: Vec<[Handle<sys::CUevent_st>; 2]>,
-    recorded: usize,
+    /// Those of each submission that has not been added to `busy_s`. The first `ended` have been waited for.
+    recorded: VecDeque<Events>,
+    ended: usize,
+    idle: Vec<Events>,
+    busy_s: f64,
     holdings: Arc<Holdings>,
 }
 
@@ -51,9 +56,11 @@ impl Cuda {
             context: Context::get()?,
             stream: Handle(stream::create(stream::StreamKind::NonBlocking)?),
             functions: Vec::new(),
-            graphs: HashMap::new(),
-            events: Vec::new(),
-            recorded: 0,
+            graphs: HashMap::default(),
+            recorded: VecDeque::new(),
+            ended: 0,
+            idle: Vec::new(),
+            busy_s: 0.0,
             holdings: Arc::default(),
         })
     }
@@ -95,6 +102,14 @@ impl Cuda {
                 launched.and_then(|()| Ok(sys::cuGraphInstantiateWithFlags(&mut executable, captured, 0).result()?));
             let _ = graph::destroy(captured);
             made.map(|()| Graph(Handle(executable)))
+        }
+    }
+
+    fn read_events(&mut self) {
+        for [start, end] in self.recorded.drain(..std::mem::take(&mut self.ended)) {
+            // SAFETY: both have been recorded. This fails only if the wait for them has.
+            self.busy_s += f64::from(unsafe { event::elapsed(start.0, end.0) }.unwrap_or(0.0)) / 1e3;
+            self.idle.push([start, end]);
         }
     }
 
@@ -162,11 +177,7 @@ impl Driver for Cuda {
     fn submit(&mut self, launches: &[Launch], recurs: bool) -> Result<()> {
         Context::get()?;
         let graph = if recurs && launches.len() >= SHORTEST_GRAPH { self.graph(launches)? } else { None };
-        if self.recorded == self.events.len() {
-            let create = || event::create(sys::CUevent_flags::CU_EVENT_DEFAULT).map(Handle);
-            self.events.push([create()?, create()?]);
-        }
-        let [start, end] = self.events[self.recorded];
+        let [start, end] = self.idle.pop().map_or_else(new_events, Ok)?;
         // SAFETY: the events, the graph and the stream are ours.
         unsafe {
             event::record(start.0, self.stream.0)?;
@@ -176,18 +187,22 @@ impl Driver for Cuda {
             }
             event::record(end.0, self.stream.0)?;
         }
-        self.recorded += 1;
+        self.recorded.push_back([start, end]);
         Ok(())
     }
 
-    fn wait(&mut self) -> Result<f64> {
+    fn wait(&mut self) -> Result<()> {
         Context::get()?;
-        let events = &self.events[..std::mem::take(&mut self.recorded)];
-        // SAFETY: the stream and the events are ours, and the events have been recorded.
-        unsafe {
-            stream::synchronize(self.stream.0)?;
-            events.iter().map(|[start, end]| Ok(f64::from(event::elapsed(start.0, end.0)?) / 1e3)).sum()
-        }
+        // Now the host has time for this, and afterwards the GPU would be waiting for it.
+        self.read_events();
+        self.ended = self.recorded.len();
+        // SAFETY: the stream is ours.
+        Ok(unsafe { stream::synchronize(self.stream.0) }?)
+    }
+
+    fn take_busy_s(&mut self) -> f64 {
+        self.read_events();
+        std::mem::take(&mut self.busy_s)
     }
 }
 
@@ -196,7 +211,7 @@ impl Drop for Cuda {
         let _ = self.wait();
         // SAFETY: the handles are ours, and the stream is idle.
         unsafe {
-            self.events.iter().flatten().for_each(|handle| _ = event::destroy(handle.0));
+            self.recorded.iter().chain(&self.idle).flatten().for_each(|handle| _ = event::destroy(handle.0));
             let _ = stream::destroy(self.stream.0);
         }
     }

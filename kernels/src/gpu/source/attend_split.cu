@@ -10,11 +10,11 @@ KERNEL {
     SHARED_ARRAY(uint4, weights, RUN);
     SHARED_ARRAY(float, parts, BLOCK_HEADS * RUN_WARPS * PART);
     u32 member = THREAD_ID, lane = member % 32, warp = member / 32;
-    u32 first_head = BLOCK_ID.y * BLOCK_HEADS, kv_head = first_head / GROUP;
+    u32 first_head = BLOCK_ID.x * BLOCK_HEADS, kv_head = first_head / GROUP;
     if (!STORE) admit_next(), await_inputs();
     // The token was final when the kernel before admitted this one. Idle blocks make room for the others at once.
     Token token = token_at(a, BLOCK_ID.z);
-    u32 last = token.position, oldest = earliest(last), start = (oldest / RUN + BLOCK_ID.x) * RUN;
+    u32 last = token.position, oldest = earliest(last), start = (oldest / RUN + BLOCK_ID.y) * RUN;
     if (start > last) return;
     // A warp's positions lie in one page. Those outside the window read its nearest one's rows, and weigh nothing.
     u32 first = start + 32 * warp;
@@ -103,7 +103,7 @@ KERNEL {
         float largest = LOWEST, scales[RUN_WARPS];
         UNROLL for (u32 w = 0; w < RUN_WARPS; w++) largest = fmax(largest, part[w * PART + VALUE_SIZE]);
         UNROLL for (u32 w = 0; w < RUN_WARPS; w++) scales[w] = exp(part[w * PART + VALUE_SIZE] - largest);
-        DEVICE float* out = a.parts + ((BLOCK_ID.z * HEADS + first_head + warp) * a.runs + BLOCK_ID.x) * PART;
+        DEVICE float* out = a.parts + ((BLOCK_ID.z * HEADS + first_head + warp) * a.runs + BLOCK_ID.y) * PART;
         for (u32 i = lane; i < PART; i += 32) {
             float sum = 0.0f;
             UNROLL for (u32 w = 0; w < RUN_WARPS; w++) sum = fma(part[w * PART + i], scales[w], sum);

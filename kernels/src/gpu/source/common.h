@@ -54,8 +54,21 @@ INLINE float warp_max(float value) {
     return float_of(key ^ (key >> 31 != 0 ? 0x80000000u : ~0u));
 }
 
-INLINE float sigmoid(float x) { return 1.0f / (1.0f + exp(-x)); }
-INLINE float silu(float x) { return x / (1.0f + exp(-x)); }
+// At 1.5 * 2^23 a float's last place is worth 1, so adding this rounds and leaves the integer in the low bits.
+#define ROUNDER 12582912.0f
+
+// With the bits of `exp` in math.rs, so that an expert gives the same on the CPU.
+INLINE float portable_exp(float x) {
+    float bounded = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
+    float shifted = bounded * 1.44269504f + ROUNDER, twos = shifted - ROUNDER;
+    float rest = fma(twos, 1.90465421e-9f, fma(twos, -0.693147182f, bounded));
+    float series = fma(fma(fma(1.0f / 5040.0f, rest, 1.0f / 720.0f), rest, 1.0f / 120.0f), rest, 1.0f / 24.0f);
+    series = fma(fma(fma(fma(series, rest, 1.0f / 6.0f), rest, 0.5f), rest, 1.0f), rest, 1.0f);
+    return x < -87.0f ? 0.0f : series * float_of((bits_of(shifted) + 127) << 23);
+}
+
+INLINE float sigmoid(float x) { return 1.0f / (1.0f + portable_exp(-x)); }
+INLINE float silu(float x) { return x / (1.0f + portable_exp(-x)); }
 
 INLINE float norm_factor(float squares, u32 length) { return 1.0f / sqrt(squares / (float)length + EPSILON); }
 

@@ -9,10 +9,16 @@ INLINE float input_at(CONSTANT Arguments& a, Stretch stretch, u32 index, u32 cha
 }
 
 KERNEL {
-    await_inputs();
     admit_next();
     Stretch stretch = stretch_at(a, BLOCK_ID.x);
     u32 channel = BLOCK_ID.y * THREADS + THREAD_ID, first = BLOCK_ID.z * SLICE;
+    if (first == 0 && channel < CHANNELS) {
+        if (WEIGHTED) prefetch_line((Bytes)(a.weights + channel * TAPS));
+        for (u32 row = 0; row < REACH && stretch.from != nullptr; row++) {
+            prefetch_line((Bytes)(stretch.from + a.place + row * CHANNELS + channel));
+        }
+    }
+    await_inputs();
     if (channel >= CHANNELS) return;
     for (u32 token = first; token < smaller(first + SLICE, stretch.tokens); token++) {
         float sum = 0.0f;

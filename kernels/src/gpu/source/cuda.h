@@ -13,10 +13,13 @@ typedef unsigned long long u64;
 #define SHARED_ARRAY(type, name, length) __shared__ __align__(16) type name[length]
 #define INLINE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY_FOUR _Pragma("unroll 4")
 #define ROLLED _Pragma("unroll 1")
 
-// RESIDENT_BLOCKS blocks must fit on one multiprocessor, which limits the registers of each.
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) run(const Arguments a)
+// RESIDENT_BLOCKS blocks must fit on one multiprocessor, which limits the registers of each. Profilers show
+// the kernel as PROGRAM.
+#define KERNEL \
+    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) PROGRAM(const __grid_constant__ Arguments a)
 #define THREAD_ID threadIdx.x
 #define BLOCK_ID blockIdx
 
@@ -54,13 +57,16 @@ INLINE int dot_bytes(u32 codes, u32 inputs, int sum) {
     return sum;
 }
 
-// Byte i of the result is the byte of `high:low` that nibble i of `selector` names.
-INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+// Byte i of the result is the byte of `high:low` that nibble i of `selector` names, which is below 8.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
+}
 
 // The 32 bits of `high:low` from bit `shift` on, which is below 32.
 INLINE u32 funnel(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
 
-// Weights never change while a kernel runs, so they take the read-only path, unless stream.h has copied them.
+// Weights never change while a kernel runs, so they take the read-only path, unless they have been copied.
 #define LOAD_WEIGHTS(type, at) (STAGES > 0 ? *(const type*)(at) : __ldg((const type*)(at)))
 
 // Goes past the first-level cache, whose lines may be stale until `await_inputs`.
@@ -94,14 +100,17 @@ INLINE void admit_next() {
 #endif
 }
 
+// Lets a kernel that is admitted from now on see this thread's writes before it awaits its inputs.
+INLINE void publish() { __threadfence(); }
+
 INLINE u32 shared_address(const void* at) { return (u32)__cvta_generic_to_shared(at); }
 
 #if __CUDA_ARCH__ >= 900
-// Hopper's copy engine, for stream.h. A barrier's phase ends when the bytes announced to it have arrived.
+// Hopper's copy engine. A barrier's phase ends when the bytes announced to it have arrived.
 
-INLINE void open_barrier(u64* barrier) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier))
-                 : "memory");
+INLINE void open_barrier(u64* barrier, u32 announcers = 1) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier)),
+                 "r"(announcers) : "memory");
 }
 
 INLINE void announce(u64* barrier, u32 bytes) {
@@ -126,7 +135,10 @@ INLINE void await_phase(u64* barrier, u32 phase) {
 #endif
 
 #if __CUDA_ARCH__ >= 800
-// Tensor-core instructions. Only the `tensor` variants use them, and Metal has no counterpart.
+// Tensor-core instructions, and what the kernels around them need. Metal has no counterpart.
+
+// For the first `threads` threads of a block, once the others have left.
+INLINE void team_barrier(u32 threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 INLINE void copy_async(uint4* to, const u8* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -156,6 +168,14 @@ INLINE void multiply_matrices(float* sums, uint4 a, u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// The same for m16n8k32, with unsigned bytes on the left and signed ones on the right.
+INLINE void multiply_bytes(int* sums, uint4 a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 

@@ -5,6 +5,8 @@
 struct Operands {
     Bytes rows[ROWS];
     INPUT const uint4* inputs[TOKENS];
+    // Of those inputs, so many are needed.
+    u32 count;
     // Where the columns start in an input row.
     u32 first_run;
 };
@@ -20,32 +22,51 @@ INLINE float add_products(float sum, Floats weights, Floats inputs) {
     return sum;
 }
 
-// Adds unit `base + unit` of the columns: a piece of quantized weights, or four floats. `base` is a multiple of 32,
-// so a lane works out where its piece lies in a block only once.
+#if QUANTIZED
+// `base` is a multiple of 32, so a lane works out where its piece lies in a block only once.
+INLINE Piece piece_at(Bytes row, u32 base, u32 unit) {
+    return read_piece(row + base / 32 * (1024 / BLOCK_LEN * BLOCK_BYTES), unit);
+}
+#endif
+
+// `add_unit` adds unit `base + unit` of the columns: a piece of quantized weights, or four floats.
+#if FORM == FORM_Q8
+// projection/as_on_gpu.rs has the same bits.
+INLINE void add_unit(THREAD Sums& sums, THREAD const Operands& operands, u32 base, u32 unit) {
+    Piece pieces[ROWS];
+    UNROLL for (u32 row = 0; row < ROWS; row++) pieces[row] = piece_at(operands.rows[row], base, unit);
+    UNROLL for (u32 token = 0; token < TOKENS; token++) {
+        // A branch for each of many tokens would keep their loads from overlapping.
+        if (token > 0 && (TOKENS <= 4 || token % 4 == 0) && token >= operands.count) return;
+        INPUT const uint4* input = operands.inputs[token];
+        UNROLL for (u32 side = 0; side < 2; side++) {
+            u32 index = operands.first_run + run_of(unit, side);
+            Words codes = words_of((input + 2 * base)[place_of(index)]);
+            uint2 factors = ((INPUT const uint2*)(input + PADDED_RUNS + base))[index];
+            UNROLL for (u32 row = 0; row < ROWS; row++) {
+                Run run = pieces[row].runs[side];
+                int raised = (int)bits_of(ROUNDER);
+                UNROLL for (u32 i = 0; i < 4; i++) raised = dot_bytes(run.codes.at[i], codes.at[i], raised);
+                u32 place = token * ROWS + row;
+                sums.at[place] = add_run(sums.at[place], run, raised, float_of(factors.x), float_of(factors.y));
+            }
+        }
+    }
+}
+#else
 INLINE void add_unit(THREAD Sums& sums, THREAD const Operands& operands, u32 base, u32 unit) {
     UNROLL for (u32 row = 0; row < ROWS; row++) {
 #if QUANTIZED
-        Piece piece = read_piece(operands.rows[row] + base / 32 * (1024 / BLOCK_LEN * BLOCK_BYTES), unit);
+        Piece piece = piece_at(operands.rows[row], base, unit);
         UNROLL for (u32 token = 0; token < TOKENS; token++) {
-            INPUT const uint4* input = operands.inputs[token];
+            INPUT const uint4* input = operands.inputs[token] + 8 * base;
             UNROLL for (u32 side = 0; side < 2; side++) {
-                Run run = piece.runs[side];
                 u32 index = operands.first_run + run_of(unit, side);
-#if FORM == FORM_Q8
-                Words codes = words_of((input + 2 * base)[place_of(index)]);
-                uint2 factors = ((INPUT const uint2*)(input + PADDED_RUNS + base))[index];
-                // The sum is below 2^22, so it is added to the bits of the float 1.5 * 2^23.
-                int exact = 0x4b400000;
-                UNROLL for (u32 i = 0; i < 4; i++) exact = dot_bytes(run.codes.at[i], codes.at[i], exact);
-                float product = fma(run.offset, float_of(factors.y), (float_of((u32)exact) - 12582912.0f) * run.scale);
-                sums.at[token * ROWS + row] = fma(product, float_of(factors.x), sums.at[token * ROWS + row]);
-#else
                 float product = 0.0f;
                 UNROLL for (u32 i = 0; i < 4; i++) {
-                    product = add_products(product, dequantize(run, i), floats_of((input + 8 * base)[4 * index + i]));
+                    product = add_products(product, dequantize(piece.runs[side], i), floats_of(input[4 * index + i]));
                 }
                 sums.at[token * ROWS + row] += product;
-#endif
             }
         }
 #else
@@ -57,6 +78,7 @@ INLINE void add_unit(THREAD Sums& sums, THREAD const Operands& operands, u32 bas
 #endif
     }
 }
+#endif
 
 // The sums over units `first`, `first + LANES` and so on. DEPTH units are unrolled, so that their loads overlap.
 INLINE Sums dot_share(THREAD const Operands& operands, u32 first) {

@@ -1,6 +1,7 @@
 // The end of one token's expert layer: the down matrices of BRANCHES experts, their mixture and the residual.
 // The picked experts come first, then the shared one if it has their shape. The bits are those of
-// product_vector.cu followed by combine.cu.
+// product_vector.cu followed by combine.cu. With TILES_GIVEN, the CPU has computed the branches whose tiles
+// have no weights.
 
 // Warp w works for branch `w % BRANCHES`.
 #define TEAMS (WARPS / BRANCHES)
@@ -8,24 +9,24 @@
 
 KERNEL {
     SHARED_ARRAY(uint4, ring, RING_QUADS);
-    SHARED_ARRAY(u32, experts, BRANCHES);
     SHARED_ARRAY(uint4, staged, INPUT_QUADS);
     SHARED_ARRAY(float, partials, PARTIALS);
     SHARED_ARRAY(float, results, BRANCHES * BLOCK_ROWS);
     SHARED_ARRAY(float, mixture, TOP_K);
+    SHARED_ARRAY(u32, tiles, BRANCHES);
     u32 member = THREAD_ID, lane = member % 32, branch = member / 32 % BRANCHES;
     u32 block_row = BLOCK_ID.y * BLOCK_ROWS, first = member / 32 / BRANCHES * STEPS * ROWS;
 
-    // The kernel before this one awaited the router before it admitted this one, so the logits are final.
-    if (member < 32) {
-        Pick pick = choose(score_experts(a.logits, a.selection_bias, lane), lane);
-        if (a.expert_scales != nullptr) pick.weight *= a.expert_scales[pick.expert];
-        if (lane < BRANCHES) experts[lane] = lane < TOP_K ? pick.expert : EXPERTS;
-        if (lane < TOP_K) mixture[lane] = pick.weight;
+    // The picks were final when this kernel was admitted.
+    u32 own_tile = TILES == TILES_GIVEN ? branch : branch < TOP_K ? a.picks[2 * branch] : EXPERTS;
+    Stream stream = {tile_at(a, own_tile), block_row + first, ROWS, member, ring};
+    bool has_weights = TILES != TILES_GIVEN || stream.tile.weights != nullptr;
+    if (has_weights) open_stream(a, stream);
+    if (member < 32 * BRANCHES && lane == 0) tiles[branch] = own_tile;
+    if (member < TOP_K) {
+        float weight = float_of(a.picks[2 * member + 1]);
+        mixture[member] = a.expert_scales != nullptr ? weight * a.expert_scales[a.picks[2 * member]] : weight;
     }
-    block_barrier();
-    Stream stream = {tile_at(a, experts[branch]), block_row + first, ROWS, member, ring};
-    open_stream(a, stream);
     await_inputs();
     admit_next();
 
@@ -38,7 +39,7 @@ KERNEL {
     Operands operands;
     operands.inputs[0] = staged;
     operands.first_run = branch * (COLUMNS / 16);
-    ROLLED for (u32 step = 0; step < STEPS; step++) {
+    ROLLED for (u32 step = 0; step < STEPS && has_weights; step++) {
         Sums sums = multiply_step(a, stream, step, operands);
         float sum = fold(sums, 0, lane);
         if (lane % (32 / ROWS) == 0) results[branch * BLOCK_ROWS + first + step * ROWS + lane * ROWS / 32] = sum;
@@ -48,8 +49,13 @@ KERNEL {
     if (writes) {
         float sum = 0.0f;
         UNROLL for (u32 i = 0; i < BRANCHES; i++) {
-            float output = results[i * BLOCK_ROWS + member];
-            if (BIASED) output += tile_at(a, experts[i]).bias[own_row];
+            float output;
+            if (TILES == TILES_GIVEN && tile_at(a, i).weights == nullptr) {
+                output = a.routed_output[i * HIDDEN + own_row];
+            } else {
+                output = results[i * BLOCK_ROWS + member];
+                if (BIASED) output += tile_at(a, tiles[i]).bias[own_row];
+            }
             sum = fma(output, i < TOP_K ? mixture[i % TOP_K] : shared_weight, sum);
         }
         if (a.shared_output != nullptr) sum = fma(a.shared_output[own_row], shared_weight, sum);

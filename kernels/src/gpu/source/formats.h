@@ -28,13 +28,6 @@
 #define QUANTIZED (BLOCK_LEN > 1)
 #define ROW_BYTES (COLUMNS / BLOCK_LEN * BLOCK_BYTES)
 #define PIECES (COLUMNS / 32)
-#if FORMAT == Q4_K || FORMAT == Q5_K
-#define GAP 2
-#elif FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K
-#define GAP 4
-#else
-#define GAP 1
-#endif
 
 INLINE u32 weight_byte(Bytes at) { return LOAD_WEIGHTS(u8, at); }
 INLINE u32 weight_short(Bytes at) { return LOAD_WEIGHTS(u16, at); }
@@ -113,9 +106,23 @@ INLINE Words looked_up(Words indices, uint4 table) {
     return indices;
 }
 
+// The entries in `table` of the lower or the upper nibbles of `packed`. Nibbles are selectors as they stand, so both
+// sides share all but the last step.
+INLINE Words nibbles_looked_up(Words packed, u32 side, uint4 table) {
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        u32 places = packed.at[i] & 0x77777777u, halves = (packed.at[i] >> 1 & 0x44444444u) | 0x32103210u, entries[2];
+        UNROLL for (u32 j = 0; j < 2; j++) {
+            u32 lower = pick_bytes(table.x, table.y, places >> 16 * j);
+            entries[j] = pick_bytes(lower, pick_bytes(table.z, table.w, places >> 16 * j), halves >> 16 * j);
+        }
+        packed.at[i] = pick_bytes(entries[0], entries[1], 0x6420u + 0x1111u * side);
+    }
+    return packed;
+}
+
 // The sixteen levels of the IQ4 formats, plus 128.
-INLINE Words levels(Words indices) {
-    return looked_up(indices, quad_of(0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u));
+INLINE Words levels(Words packed, u32 side) {
+    return nibbles_looked_up(packed, side, quad_of(0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u));
 }
 
 // Puts bit j of `flags` at bit `to` of byte j. The product spreads a nibble over four bytes.
@@ -176,7 +183,7 @@ INLINE Run read_run(Bytes block, u32 piece, u32 side) {
 #elif FORMAT == MXFP4
     // The exponent of an FP32 scale, then 32 nibbles. The table holds twice the values of FP4, plus 12.
     uint4 table = quad_of(0x0f0e0d0cu, 0x18141210u, 0x090a0b0cu, 0x00040608u);
-    Words codes = looked_up(field(unaligned(block + 1), 4 * side, 4, 0), table);
+    Words codes = nibbles_looked_up(unaligned(block + 1), side, table);
     return centred(codes, float_of(weight_byte(block) << 23) * 0.5f, 12.0f);
 #elif FORMAT == IQ2_XXS
     // A factor, then for each piece: four indices, and a word of 28 signs and a 4-bit scale.
@@ -246,12 +253,12 @@ INLINE Run read_run(Bytes block, u32 piece, u32 side) {
     return centred(join(low, high), scale, 32.0f);
 #elif FORMAT == IQ4_NL
     // A factor, then 32 nibbles that index the levels.
-    return centred(levels(field(unaligned(block + 2), 4 * side, 4, 0)), factor(block), 128.0f);
+    return centred(levels(unaligned(block + 2), side), factor(block), 128.0f);
 #elif FORMAT == IQ4_XS
     // A factor, the upper 2 bits and the lower 4 bits of eight scales, then eight groups as in IQ4_NL.
     u32 scale = (weight_byte(block + 4 + piece / 2) >> piece % 2 * 4 & 15) |
                 (weight_short(block + 2) >> 2 * piece & 3) << 4;
-    Words codes = levels(field(unaligned(block + 8 + 16 * piece), 4 * side, 4, 0));
+    Words codes = levels(unaligned(block + 8 + 16 * piece), side);
     return centred(codes, factor(block) * (float)((int)scale - 32), 128.0f);
 #endif
 }
@@ -260,6 +267,16 @@ INLINE Piece read_piece(Bytes row, u32 piece) {
     Bytes block = row + piece / (BLOCK_LEN / 32) * BLOCK_BYTES;
     Piece both = {{read_run(block, piece % (BLOCK_LEN / 32), 0), read_run(block, piece % (BLOCK_LEN / 32), 1)}};
     return both;
+}
+
+// The inverse of `run_of`.
+INLINE u32 piece_of(u32 run) { return run / (2 * GAP) * GAP + run % GAP; }
+
+// Adds a run's product with 8-bit inputs to `sum`. `raised` is the codes' dot product, which is below 2^22, added to the
+// bits of ROUNDER. A scale has few enough bits for its product with ROUNDER to be exact.
+INLINE float add_run(float sum, Run run, int raised, float input_scale, float input_sum) {
+    float product = fma(float_of((u32)raised), run.scale, run.scale * -ROUNDER);
+    return fma(fma(run.offset, input_sum, product), input_scale, sum);
 }
 
 // Weights `4 * word` to `4 * word + 3` of a run.

@@ -147,7 +147,7 @@ INLINE void cache(Row row, u32 i, float value) {
 #if KV_Q8
     // Comparing bits makes a NaN the largest, so that it reaches the scale.
     float largest = float_of(warp_largest(bits_of(value) & 0x7fffffffu));
-    row.elements[i] = (u8)bits_of(value * (127.0f / fmax(largest, 1e-36f)) + 12582912.0f);
+    row.elements[i] = (u8)bits_of(value * (127.0f / fmax(largest, 1e-36f)) + ROUNDER);
     if (i % 32 == 0) row.scales[i / 32] = (u16)narrow(largest / 127.0f);
 #elif KV_F16
     ((DEVICE u16*)row.elements)[i] = (u16)narrow(value);

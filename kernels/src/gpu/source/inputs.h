@@ -4,9 +4,12 @@
 // FORM_F32: the floats.
 // FORM_Q8: 16 signed codes for each run, padded to eight runs, then each run's scale and the sum of its codes.
 // FORM_F16: halves, then the float that they are to be multiplied by.
+// FORM_WOVEN: the same, padded to 128 halves. Of those, each 16 are four from a run of each of four pieces, whose runs
+// are WOVEN_GAP apart: two of the first piece, two of the second and so on, and then the other two of each.
 #define FORM_F32 0
 #define FORM_Q8 1
 #define FORM_F16 2
+#define FORM_WOVEN 3
 
 #if STAGED
 #define INPUT SHARED
@@ -15,8 +18,9 @@
 #endif
 
 #define PADDED_RUNS (CEIL_DIV(LENGTH, 128) * 8)
+#define HALVES (FORM == FORM_WOVEN ? 16 * PADDED_RUNS : LENGTH)
 // The size of a row, in units of 16 bytes.
-#define INPUT_QUADS (FORM == FORM_F32 ? LENGTH / 4 : FORM == FORM_Q8 ? PADDED_RUNS * 3 / 2 : LENGTH / 8 + 8)
+#define INPUT_QUADS (FORM == FORM_F32 ? LENGTH / 4 : FORM == FORM_Q8 ? PADDED_RUNS * 3 / 2 : HALVES / 8 + 8)
 #define ROUNDS CEIL_DIV(LENGTH / 4, THREADS)
 #define PARTIALS (ROUNDS * WARPS)
 
@@ -52,7 +56,7 @@ INLINE void convert_row(DEVICE const uint4* source, DEVICE const uint4* norm, IN
         UNROLL for (u32 i = 0; i < 4; i++) values[pass].at[i] = values[pass].at[i] * scale * weights[pass].at[i];
     }
 #endif
-#if FORM == FORM_F16
+#if FORM >= FORM_F16
     // A power of two brings the row's largest value to about 2^10, far from both ends of a half's range.
     float peak = 0.0f;
     UNROLL for (u32 pass = 0; pass < ROUNDS; pass++) {
@@ -64,7 +68,7 @@ INLINE void convert_row(DEVICE const uint4* source, DEVICE const uint4* norm, IN
     block_barrier();
     u32 exponent = larger(bits_of(warp_max(partials[lane % WARPS])) >> 23, 11) - 10;
     float gain = float_of((254 - exponent) << 23);
-    if (member == 0) out[LENGTH / 8] = quad_of(exponent << 23, 0, 0, 0);
+    if (member == 0) out[HALVES / 8] = quad_of(exponent << 23, 0, 0, 0);
 #endif
     UNROLL for (u32 pass = 0; pass < ROUNDS; pass++) {
         u32 quad = pass * THREADS + member;
@@ -73,23 +77,28 @@ INLINE void convert_row(DEVICE const uint4* source, DEVICE const uint4* norm, IN
         if (quad < LENGTH / 4) {
             out[quad] = quad_of(bits_of(four.at[0]), bits_of(four.at[1]), bits_of(four.at[2]), bits_of(four.at[3]));
         }
-#elif FORM == FORM_F16
+#elif FORM >= FORM_F16
         u32 low = narrow_pair(four.at[0] * gain, four.at[1] * gain);
         u32 high = narrow_pair(four.at[2] * gain, four.at[3] * gain);
+#if FORM == FORM_WOVEN
+        u32 run = quad % 32 / 4, piece = run / (2 * WOVEN_GAP) * WOVEN_GAP + run % WOVEN_GAP;
+        INPUT u32* sixteen = (INPUT u32*)out + (quad / 32 * 8 + run / WOVEN_GAP % 2 * 4 + quad % 4) * 8;
+        if (quad < HALVES / 4) sixteen[piece] = low, sixteen[4 + piece] = high;
+#else
         if (quad < LENGTH / 4) ((INPUT uint2*)out)[quad] = pair_of(low, high);
+#endif
 #else
         // Eight lanes share a scale. Comparing bits makes a NaN the largest, so that it reaches every product.
         u32 bits = 0, codes = 0;
         UNROLL for (u32 i = 0; i < 4; i++) bits = larger(bits, bits_of(four.at[i]) & 0x7fffffffu);
         UNROLL for (u32 mask = 1; mask < 8; mask *= 2) bits = larger(bits, shuffle_xor(bits, mask));
-        float largest = float_of(bits), inverse = largest > 1e-36f ? 127.0f / largest : 0.0f;
-        // At 1.5 * 2^23 a float's last place is worth 1, so the addition rounds and leaves the code in the low bits.
-        UNROLL for (u32 i = 0; i < 4; i++) codes |= (bits_of(four.at[i] * inverse + 12582912.0f) & 255) << 8 * i;
+        float largest = float_of(bits), inverse = 127.0f / fmax(largest, 1e-36f);
+        UNROLL for (u32 i = 0; i < 4; i++) codes |= (bits_of(four.at[i] * inverse + ROUNDER) & 255) << 8 * i;
         u32 sum = (u32)dot_bytes(0x01010101u, codes, 0);
         UNROLL for (u32 mask = 1; mask < 4; mask *= 2) sum += shuffle_xor(sum, mask);
         if (quad < LENGTH / 4) {
             ((INPUT u32*)(out + place_of(quad / 4)))[quad % 4] = codes;
-            uint2 factors = pair_of(bits_of(largest * (1.0f / 127.0f)), bits_of((float)(int)sum));
+            uint2 factors = pair_of(bits_of(largest / 127.0f), bits_of((float)(int)sum));
             if (quad % 4 == 0) ((INPUT uint2*)(out + PADDED_RUNS))[quad / 4] = factors;
         }
 #endif

@@ -1,5 +1,5 @@
-// The operations of `Map` in view.rs. A block takes one run of one token: all of it if MAP sums over the run, and
-// otherwise a value for each thread.
+// The operations of `Map` in view.rs. A team of LANES threads, a warp or the whole block, takes one run of one token:
+// all of it if MAP sums over the run, and otherwise SLICE values.
 
 #define MAP_COPY 0
 #define MAP_SILU 1
@@ -30,42 +30,73 @@ INLINE DEVICE float* run_at(CONSTANT Operand& operand, u64 row, u32 run) {
     return operand.values + row * operand.stride + run % operand.runs * operand.step;
 }
 
+// The new value `i` of a run, for the operations that sum over none.
+INLINE float mapped(CONSTANT Arguments& a, u32 row, u32 i, DEVICE const float* x, DEVICE const float* y,
+                    DEVICE const float* g) {
+    u32 gate = a.gates.len == 1 ? 0 : i;
+    float scale = float_of(a.scale_bits), sum = 0.0f;
+    if (MAP == MAP_COPY) return x[i];
+    if (MAP == MAP_SILU) return silu(scale * x[i]);
+    if (MAP == MAP_ADD) return (y[i] + x[i]) * scale;
+    if (MAP == MAP_SIGMOID_GATE) return x[i] * sigmoid(g[gate]);
+    if (MAP == MAP_SILU_GATE) return x[i] * silu(g[gate]);
+    if (MAP == MAP_INJECT) return fma(x[i], 2.0f * sigmoid(scale * g[gate]), y[i]);
+    for (u32 run = 0; run < a.from.runs; run++) {
+        sum = fma(run_at(a.from, row, run)[i], sigmoid(run_at(a.gates, row, run)[gate]), sum);
+    }
+    return sum / (float)a.from.runs;
+}
+
 KERNEL {
-    await_inputs();
     admit_next();
-    u32 row = a.tokens != nullptr ? a.tokens[BLOCK_ID.x].x : BLOCK_ID.x, run = BLOCK_ID.y, len = a.from.len;
+    if (MAP == MAP_NORM && a.weights != nullptr && BLOCK_ID.x + BLOCK_ID.y == 0 && THREAD_ID < 32) {
+        prefetch((Bytes)a.weights, 4 * a.weight_count, THREAD_ID);
+    }
+    await_inputs();
+    u32 row = a.tokens != nullptr ? a.tokens[BLOCK_ID.x].x : BLOCK_ID.x, len = a.from.len;
+    u32 run = BLOCK_ID.y * (THREADS / LANES) + THREAD_ID / LANES, member = THREAD_ID % LANES;
+    if (run >= a.to.runs) return;
     DEVICE const float* x = run_at(a.from, row, run);
     DEVICE const float* g = run_at(a.gates, row, run);
     DEVICE float* y = run_at(a.to, BLOCK_ID.x, run);
 #if MAP >= MAP_NORM
     SHARED_ARRAY(float, partials, WARPS);
     float sum = 0.0f;
-    for (u32 i = THREAD_ID; i < len; i += THREADS) sum = fma(x[i], g[i], sum);
-    sum = block_sum(sum, partials, THREAD_ID);
+    for (u32 start = member; start < len; start += SLICE) {
+        UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
+            u32 i = smaller(start + j, len - 1);
+            float next = fma(x[i], g[i], sum);
+            sum = start + j < len ? next : sum;
+        }
+    }
+    sum = LANES == 32 ? warp_sum(sum) : block_sum(sum, partials, member);
     if (MAP == MAP_MATCH) {
         float root = sqrt(fmax(fabs(sum) / sqrt((float)len), 1e-6f));
-        if (THREAD_ID == 0) *y = sum > 0.0f ? root : sum < 0.0f ? -root : sum;
+        if (member == 0) *y = sum > 0.0f ? root : sum < 0.0f ? -root : sum;
         return;
     }
     float scale = norm_factor(sum, MAP == MAP_UNIT ? 1 : len);
     u32 first = a.weights != nullptr ? run * len % a.weight_count : 0;
-    for (u32 i = THREAD_ID; i < len; i += THREADS) y[i] = x[i] * scale * (a.weights != nullptr ? a.weights[first + i] : 1.0f);
-#else
-    u32 i = BLOCK_ID.z * THREADS + THREAD_ID, gate = a.gates.len == 1 ? 0 : i;
-    if (i >= len) return;
-    float scale = float_of(a.scale_bits);
-    if (MAP == MAP_COPY) y[i] = x[i];
-    if (MAP == MAP_SILU) y[i] = silu(scale * x[i]);
-    if (MAP == MAP_ADD) y[i] = (y[i] + x[i]) * scale;
-    if (MAP == MAP_SIGMOID_GATE) y[i] = x[i] * sigmoid(g[gate]);
-    if (MAP == MAP_SILU_GATE) y[i] = x[i] * silu(g[gate]);
-    if (MAP == MAP_INJECT) y[i] = fma(x[i], 2.0f * sigmoid(scale * g[gate]), y[i]);
-    if (MAP == MAP_BLEND) {
-        float sum = 0.0f;
-        for (run = 0; run < a.from.runs; run++) {
-            sum = fma(run_at(a.from, row, run)[i], sigmoid(run_at(a.gates, row, run)[gate]), sum);
+    for (u32 start = member; start < len; start += SLICE) {
+        float results[SLICE / LANES];
+        UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
+            u32 i = start + j < len ? start + j : start;
+            results[j / LANES] = x[i] * scale * (a.weights != nullptr ? a.weights[first + i] : 1.0f);
         }
-        y[i] = sum / (float)a.from.runs;
+        UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
+            if (start + j < len) y[start + j] = results[j / LANES];
+        }
+    }
+#else
+    // All values are read before any is written, so that their loads overlap.
+    float results[SLICE / LANES];
+    UNROLL for (u32 j = 0; j < SLICE / LANES; j++) {
+        u32 i = smaller(BLOCK_ID.z * SLICE + j * LANES + member, len - 1);
+        results[j] = mapped(a, row, i, x, y, g);
+    }
+    UNROLL for (u32 j = 0; j < SLICE / LANES; j++) {
+        u32 i = BLOCK_ID.z * SLICE + j * LANES + member;
+        if (i < len) y[i] = results[j];
     }
 #endif
 }

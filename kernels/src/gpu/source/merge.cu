@@ -1,6 +1,9 @@
 // Joins the runs of attend_split.cu. A block takes one head of one token, and warp w runs w, w + WARPS and so on.
+// Warps without a run change no bit, so there may be fewer if none would get two.
 
 #define PER_LANE CEIL_DIV(VALUE_SIZE, 32)
+// Runs whose loads overlap.
+#define AT_ONCE (IS_LONG ? CEIL_DIV(32, PER_LANE + 2) : 1)
 
 KERNEL {
     SHARED_ARRAY(float, merged, WARPS * PART);
@@ -11,12 +14,18 @@ KERNEL {
     DEVICE const float* parts = a.parts + (BLOCK_ID.x * HEADS + BLOCK_ID.y) * a.runs * PART;
     float largest = LOWEST, total = 0.0f, sums[PER_LANE];
     UNROLL for (u32 i = 0; i < PER_LANE; i++) sums[i] = 0.0f;
-    for (u32 run = warp; run < runs; run += WARPS) {
-        DEVICE const float* part = parts + run * PART;
-        float next = fmax(largest, part[VALUE_SIZE]), kept = exp(largest - next), added = exp(part[VALUE_SIZE] - next);
-        largest = next, total = fma(part[VALUE_SIZE + 1], added, total * kept);
-        UNROLL for (u32 i = 0; i < PER_LANE; i++) {
-            sums[i] = fma(part[smaller(32 * i + lane, VALUE_SIZE - 1)], added, sums[i] * kept);
+    for (u32 first = warp; first < runs; first += AT_ONCE * WARPS) {
+        float peaks[AT_ONCE], totals[AT_ONCE], values[AT_ONCE][PER_LANE];
+        UNROLL for (u32 j = 0; j < AT_ONCE; j++) {
+            DEVICE const float* part = parts + smaller(first + j * WARPS, runs - 1) * PART;
+            peaks[j] = part[VALUE_SIZE], totals[j] = part[VALUE_SIZE + 1];
+            UNROLL for (u32 i = 0; i < PER_LANE; i++) values[j][i] = part[smaller(32 * i + lane, VALUE_SIZE - 1)];
+        }
+        UNROLL for (u32 j = 0; j < AT_ONCE; j++) {
+            if (first + j * WARPS >= runs) break;
+            float next = fmax(largest, peaks[j]), kept = exp(largest - next), added = exp(peaks[j] - next);
+            largest = next, total = fma(totals[j], added, total * kept);
+            UNROLL for (u32 i = 0; i < PER_LANE; i++) sums[i] = fma(values[j][i], added, sums[i] * kept);
         }
     }
     UNROLL for (u32 i = 0; i < PER_LANE; i++) {

@@ -24,6 +24,7 @@ typedef ulong u64;
 #define SHARED_ARRAY(type, name, length) threadgroup type name[length]
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define UNROLL_BY_FOUR _Pragma("clang loop unroll_count(4)")
 #define ROLLED _Pragma("clang loop unroll(disable)")
 
 #define KERNEL                                                                               \
@@ -71,6 +72,7 @@ INLINE void prefetch_line(device const u8*) {}
 INLINE void prefetch(device const u8*, u32, u32) {}
 INLINE void await_inputs() {}
 INLINE void admit_next() {}
+INLINE void publish() {}
 
 // 8 by 8 floats that a warp holds between its lanes. All of them call each function, with the same arguments.
 typedef metal::simdgroup_float8x8 Square;

@@ -2,12 +2,16 @@
 
 // TILES_DIRECT: consecutive tokens and one matrix.
 // TILES_LISTED: a list of experts and of the branches routed to them. A branch is `token * TOP_K + rank`.
+// The shared expert's follow all of those, one for each token. With PER_TOKEN, a token's branches share its input.
 // TILES_PICKED: one token. The list holds every expert, then the shared one, and the router's logits pick from it.
 // TILES_HEADS: as TILES_DIRECT, for each of HEADS matrices. A row is `token * HEADS + head`.
+// TILES_GIVEN: one token. The arguments hold GIVEN tiles, of experts that the host has found in their slots.
 #define TILES_DIRECT 0
 #define TILES_LISTED 1
 #define TILES_PICKED 2
 #define TILES_HEADS 3
+#define TILES_GIVEN 4
+#define GIVEN (TOP_K + 1)
 
 // With BIASED, a product includes its bias.
 // THEN_STORE: output = scale * product.
@@ -19,6 +23,12 @@
 #define THEN_GATE 2
 #define THEN_UP 3
 #define MATRICES (THEN == THEN_GATE ? 2 : 1)
+
+// Weights that a later kernel reads, and how many of their bytes each block asks the second-level cache for.
+struct Forecast {
+    Bytes start;
+    u64 bytes;
+};
 
 struct Arguments {
     Bytes weights;
@@ -33,16 +43,27 @@ struct Arguments {
     DEVICE const u32* order;
     DEVICE const float* logits;
     DEVICE const float* selection_bias;
-    // For down.cu. Each may be null.
+    // For down.cu, an expert and a weight for each rank. With TILES_PICKED, the kernel before it writes them.
+    DEVICE volatile u32* picks;
+    // For down.cu: the rows that the CPU has computed, and three that may be null.
+    DEVICE const float* routed_output;
     DEVICE const float* shared_output;
     DEVICE const float* shared_gate;
     DEVICE const float* expert_scales;
+#if TILES == TILES_GIVEN
+    Tile given[GIVEN];
+#elif FORECASTS > 0
+    Forecast forecasts[FORECASTS];
+#endif
 };
 
 INLINE Tile tile_at(CONSTANT Arguments& a, u32 index) {
 #if TILES == TILES_LISTED || TILES == TILES_PICKED
     DEVICE const Tile* at = a.tiles + index;
     Tile tile = {at->weights, at->up, BIASED ? at->bias : nullptr, BIASED ? at->up_bias : nullptr, at->first, at->count};
+#elif TILES == TILES_GIVEN
+    CONSTANT Tile* at = &a.given[index];
+    Tile tile = {at->weights, at->up, at->bias, at->up_bias, at->first, 1};
 #else
     u32 head = index % HEADS, first = index / HEADS * TOKENS, count = smaller((u32)a.tokens - first, TOKENS);
     Tile tile = {a.weights + head * a.rows * ROW_BYTES, a.up, a.bias, a.up_bias, first * HEADS + head, count};
@@ -57,7 +78,9 @@ INLINE u32 output_row(CONSTANT Arguments& a, Tile tile, u32 token) {
 }
 
 INLINE u64 input_row(CONSTANT Arguments& a, Tile tile, u32 token) {
-    return TILES == TILES_PICKED ? 0 : output_row(a, tile, token) / BRANCHES_PER_INPUT;
+    if (TILES == TILES_PICKED || TILES == TILES_GIVEN) return 0;
+    u32 row = output_row(a, tile, token), routed = (u32)a.tokens * TOP_K;
+    return !PER_TOKEN ? row : row < routed ? row / TOP_K : row - routed;
 }
 
 INLINE Bytes weight_row(CONSTANT Arguments& a, Tile tile, u32 row) {

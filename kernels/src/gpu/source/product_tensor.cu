@@ -1,33 +1,6 @@
 // CUDA only. 128 tokens times 128 rows on the tensor cores, in halves with FP32 sums, 64 columns at a time.
 // Eight warps each take 32 rows, and every other 16 tokens.
 
-// Keeps the scales of small weights clear of the subnormal halves.
-#define GAIN 64.0f
-
-// A line of shared memory is 64 halves in eight chunks, permuted so that eight lines' chunks are in different banks.
-INLINE u32 chunk_at(u32 line, u32 chunk) { return line * 8 + (chunk ^ (line & 7)); }
-
-// A piece's two runs, as halves.
-struct Halves {
-    u32 at[16];
-};
-
-INLINE Halves read_halves(Bytes row, u32 index) {
-    Halves halves;
-    Piece piece = read_piece(row, index);
-    UNROLL for (u32 side = 0; side < 2; side++) {
-        Run run = piece.runs[side];
-        u32 scale = narrow_pair(run.scale * GAIN, run.scale * GAIN);
-        u32 offset = narrow_pair(run.offset * GAIN, run.offset * GAIN);
-        UNROLL for (u32 i = 0; i < 8; i++) {
-            // The half 0x6400 is 1024, and holds an integer in its low bits.
-            u32 raised = pick_bytes(run.codes.at[i / 2], 0x64646464u, i % 2 == 0 ? 0x4140u : 0x4342u);
-            halves.at[8 * side + i] = fma_pairs(fma_pairs(raised, 0x3c003c00u, 0xe400e400u), scale, offset);
-        }
-    }
-    return halves;
-}
-
 // Starts copying the inputs of a step, in the order of the weights' runs. `lines` are this thread's four tokens.
 INLINE void fetch_inputs(SHARED uint4* to, Bytes input, THREAD const u32* lines, u32 count, u32 step, u32 member) {
     u32 chunk = member % 8, column = 2 * run_of(2 * step + chunk / 4, chunk / 2 % 2) + chunk % 2;
@@ -87,19 +60,12 @@ KERNEL {
     UNROLL for (u32 m = 0; m < 8; m++) {
         u32 token = first_token + m / 2 * 32 + m % 2 * 8 + lane / 4;
         if (token >= tile.count) continue;
-        float scale = *(DEVICE const float*)(a.input + input_row(a, tile, token) * INPUT_QUADS + LENGTH / 8) / GAIN;
+        float scale = token_scale(a, tile, token);
         DEVICE float* out = a.output + output_row(a, tile, token) * a.output_stride;
         UNROLL for (u32 n = 0; n < 4; n++) {
             u32 column = (BLOCK_ID.y * 128 + first_row + 8 * n + lane % 4 * 2) / MATRICES;
             float even = sums[m / 2][n][m % 2 * 2] * scale, odd = sums[m / 2][n][m % 2 * 2 + 1] * scale;
-            if (column >= a.rows) continue;
-            if (THEN == THEN_STORE && !BIASED) {
-                float by = float_of((u32)a.scale_bits);
-                *(DEVICE uint2*)(out + column) = pair_of(bits_of(even * by), bits_of(odd * by));
-            } else {
-                deliver(a, tile, out, column, even, odd);
-                if (MATRICES == 1) deliver(a, tile, out, column + 1, odd, odd);
-            }
+            if (column < a.rows) deliver_pair(a, tile, out, column, even, odd);
         }
     }
 }

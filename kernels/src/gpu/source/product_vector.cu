@@ -1,4 +1,5 @@
 // A team of LANES lanes shares the columns of ROWS rows at a time, STEPS times. Only LANES affects the bits.
+// With BESIDE it shares no data with the kernels that are still running, and waits for them only at its end.
 
 #define TEAM_WARPS (LANES / 32)
 #define TEAMS (THREADS / LANES)
@@ -21,12 +22,31 @@ KERNEL {
     if (TILES == TILES_LISTED && tile.count == 0) return;
     Stream stream = {tile, block_row + member / LANES * ROWS, TEAMS * ROWS, member, ring};
     if (TILES != TILES_PICKED || BLOCK_ID.x == TOP_K) open_stream(a, stream);
-    if (TILES == TILES_DIRECT || TILES == TILES_HEADS) await_inputs();
+#if FORECASTS > 0
+    for (u32 i = member / 32; i < FORECASTS; i += WARPS) {
+        prefetch(a.forecasts[i].start + BLOCK_ID.y * a.forecasts[i].bytes, (u32)a.forecasts[i].bytes, lane);
+    }
+#endif
+    if (TILES != TILES_LISTED && TILES != TILES_PICKED && !BESIDE) await_inputs();
     if (TILES != TILES_PICKED) admit_next();
 
     Operands operands;
     operands.first_run = 0;
-#if STAGED
+    operands.count = tile.count;
+#if STAGED && TOKENS > 1
+    // These rows have been converted already.
+    SHARED_ARRAY(uint4, staged, TOKENS * INPUT_QUADS);
+    Bytes rows[TOKENS];
+    UNROLL for (u32 token = 0; token < TOKENS; token++) {
+        rows[token] = (Bytes)(a.input + input_row(a, tile, token) * INPUT_QUADS);
+        operands.inputs[token] = staged + token * INPUT_QUADS;
+    }
+    for (u32 quad = member; quad < INPUT_QUADS; quad += THREADS) {
+        uint4 quads[TOKENS];
+        UNROLL for (u32 token = 0; token < TOKENS; token++) quads[token] = ((DEVICE const uint4*)rows[token])[quad];
+        UNROLL for (u32 token = 0; token < TOKENS; token++) staged[token * INPUT_QUADS + quad] = quads[token];
+    }
+#elif STAGED
     // With TILES_PICKED this is the router's input too, which was final when the router admitted this kernel.
     SHARED_ARRAY(uint4, staged, INPUT_QUADS);
     SHARED_ARRAY(float, partials, PARTIALS);
@@ -47,6 +67,10 @@ KERNEL {
     if (member < 32 && BLOCK_ID.x < TOP_K) {
         Pick pick = choose(score_experts(a.logits, a.selection_bias, lane), lane);
         if (lane == BLOCK_ID.x) expert[0] = pick.expert;
+        if (BLOCK_ID.x == 0 && BLOCK_ID.y == 0 && lane < TOP_K) {
+            a.picks[2 * lane] = pick.expert, a.picks[2 * lane + 1] = bits_of(pick.weight);
+            publish();
+        }
     }
     block_barrier();
     if (BLOCK_ID.x < TOP_K) {
@@ -78,4 +102,5 @@ KERNEL {
         DEVICE float* out = a.output + output_row(a, tile, token) * a.output_stride;
         if (row < a.rows) deliver(a, stream.tile, out, row, product, up);
     }
+    if (BESIDE && BLOCK_ID.y == 0) await_inputs();
 }

@@ -8,7 +8,8 @@ struct Stretch {
 };
 
 struct Arguments {
-    DEVICE const Stretch* stretches;
+    // Volatile, because a kernel reads them before `await_inputs`, when a cache could hold the last step's.
+    DEVICE const volatile Stretch* stretches;
     DEVICE const float* input;
     // A convolution's taps, or each head's rate of decay.
     DEVICE const float* weights;
@@ -20,7 +21,7 @@ struct Arguments {
 };
 
 INLINE Stretch stretch_at(CONSTANT Arguments& a, u32 index) {
-    DEVICE const Stretch* at = a.stretches + index;
+    DEVICE const volatile Stretch* at = a.stretches + index;
     Stretch stretch = {at->from, at->to, at->row, at->tokens};
     return stretch;
 }

@@ -70,15 +70,19 @@ INLINE Sums multiply_step(CONSTANT Arguments& a, Stream stream, u32 step, THREAD
     return sums;
 }
 #else
-// Asks the second-level cache for the first step. More than that would evict itself before it is used.
-INLINE void open_stream(CONSTANT Arguments& a, Stream stream) {
-    if (TOKENS > 1 || stream.member % LANES >= 32) return;
+INLINE void prefetch_step(CONSTANT Arguments& a, Stream stream, u32 step) {
+    if (stream.member % LANES >= 32) return;
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
-        prefetch(step_row(a, stream, 0, matrix), rows_in(a, stream, 0) * ROW_BYTES, stream.member % 32);
+        prefetch(step_row(a, stream, step, matrix), rows_in(a, stream, step) * ROW_BYTES, stream.member % 32);
     }
 }
 
+// Asks the second-level cache for the first step. More than that would evict itself before it is used.
+INLINE void open_stream(CONSTANT Arguments& a, Stream stream) { prefetch_step(a, stream, 0); }
+
+// Several tokens leave no registers for loads in flight, so their next step is asked for too.
 INLINE Sums multiply_step(CONSTANT Arguments& a, Stream stream, u32 step, THREAD Operands& operands) {
+    if (TOKENS > 1 && step + 1 < STEPS) prefetch_step(a, stream, step + 1);
     UNROLL for (u32 row = 0; row < ROWS; row++) operands.rows[row] = step_row(a, stream, step, row);
     return dot_share(operands, stream.member % LANES);
 }

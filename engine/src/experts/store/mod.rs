@@ -3,24 +3,27 @@
 //! Only the runner's thread changes any state. Read workers get a span of a slot and hand it back, and a slot is
 //! given to a new expert only when no read into it is pending and no kernel still needs it.
 
+mod guesses;
+mod lending;
+
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use particle_kernels::grouping::{Job, Part};
 use particle_kernels::routing::Routes;
-use particle_kernels::{Backend, Ffn, Memory, Shape};
+use particle_kernels::{Backend, Ffn, Memory, Pick, Shape};
 
-use super::cache::{Content, Load};
-use super::health::Health;
-use super::hybrid::Hybrid;
-use super::planner::{Planner, Row};
-use super::reader::{Priority, Read, Reader};
-use super::slots::LayerSlots;
-use super::source::{ExpertId, Placement, Source, Unchecked};
-use super::uploads::Uploads;
+use crate::experts::cache::Load;
+use crate::experts::copies::Copies;
+use crate::experts::health::Health;
+use crate::experts::hybrid::Hybrid;
+use crate::experts::planner::{Planner, Row};
+use crate::experts::reader::{Priority, Read, Reader};
+use crate::experts::slots::LayerSlots;
+use crate::experts::source::{ExpertId, Placement, Source, Unchecked};
+use crate::experts::uploads::Uploads;
 use crate::metrics::Recorder;
 use crate::settings::Io;
 use crate::{Error, Model, Result, Settings};
@@ -44,19 +47,30 @@ struct Needed {
     has_run_gate_up: bool,
 }
 
+/// What the predictor is to be asked.
+struct Question {
+    layer: usize,
+    ahead: usize,
+    rows: Vec<Row>,
+    early: Vec<Pick>,
+}
+
 pub struct Store {
     model: Arc<Model>,
     source: Arc<dyn Source>,
     reader: Reader,
-    pub(super) planner: Planner,
+    pub(in crate::experts) planner: Planner,
     /// For the layers from `model.config.dense_layers` on.
     layers: Vec<LayerSlots>,
+    /// If the slots are in a GPU's own memory.
+    copies: Option<Copies>,
     hybrid: Option<Hybrid>,
-    /// Whether the slots are in a GPU's own memory.
-    pub has_bus: bool,
     deferred: bool,
     in_slots: Vec<Needed>,
     waiting: VecDeque<Needed>,
+    postponed: VecDeque<Question>,
+    /// A flag for each expert of the current layer if the CPU has some of them, and otherwise empty.
+    picked: Vec<bool>,
     in_flight: usize,
 }
 
@@ -73,25 +87,21 @@ impl Store {
             .map(|(layer, routed)| LayerSlots::new(layer, room.slots, Placement::slot_bytes(&model, &routed.experts)))
             .collect::<Result<Vec<_>>>()?;
         let bus = backend.keep_slots(&Vec::from_iter(layers.iter().map(|slots| slots.memory.clone())))?;
-        let has_bus = bus.is_some();
-        let (source, hybrid): (Arc<dyn Source>, _) = match bus {
-            Some(bus) => {
-                let uploads = Arc::new(Uploads::new(&model, settings, source, bus, room.pinned_bytes)?);
-                let slot = layers[0].memory.raw().as_ptr();
-                (uploads.clone(), Hybrid::new(model.clone(), settings, shape, backend.choice(), uploads, slot)?)
-            }
-            None => (source, None),
-        };
-        let settings = &settings.clone().with_cpu_share(hybrid.as_ref().map_or(0.0, |hybrid| hybrid.share));
+        let uploads = bus.map(|bus| Uploads::new(&model, settings, source.clone(), bus, room.pinned_bytes));
+        let uploads = uploads.transpose()?.map(Arc::new);
+        let source = uploads.clone().map_or(source, |uploads| uploads);
+        let has_host_experts = uploads.is_some() && room.pinned_bytes > 0;
         Ok(Store {
             layers,
             reader: Reader::new(&source, settings.ssd_read_workers.0 * (1 + settings.copies().count()))?,
             planner: Planner::new(settings, model.routed_layers(), shape.mixture, room.slots)?,
-            hybrid,
-            has_bus,
+            copies: uploads.map(Copies::new),
+            hybrid: if has_host_experts { Hybrid::new(&model, settings, backend)? } else { None },
             deferred: settings.deferred_decode,
             in_slots: Vec::new(),
             waiting: VecDeque::new(),
+            postponed: VecDeque::new(),
+            picked: Vec::new(),
             in_flight: 0,
             model,
             source,
@@ -103,9 +113,14 @@ impl Store {
         self.layers.iter().map(|slots| &*slots.memory)
     }
 
-    /// The share of missed experts that the CPU computes for a GPU.
-    pub fn cpu_share(&self) -> f32 {
-        self.hybrid.as_ref().map_or(0.0, |hybrid| hybrid.share)
+    /// Whether the slots are in a GPU's own memory.
+    pub fn has_bus(&self) -> bool {
+        self.copies.is_some()
+    }
+
+    /// Whether the CPU may compute experts for that GPU.
+    pub fn is_hybrid(&self) -> bool {
+        self.hybrid.is_some()
     }
 
     pub fn io(&self) -> Io {
@@ -125,24 +140,40 @@ impl Store {
         let reads =
             slots.start(&self.model, &*self.source, load, priority != Priority::Demand, &mut recorder.metrics)?;
         self.in_flight += reads.len();
+        let id = ExpertId { layer, expert: load.expert };
         // SAFETY: the spans are apart. The slot counts them as pending, and is neither computed with nor reused meanwhile.
-        unsafe { self.reader.submit(priority, reads) };
-        Ok(())
-    }
-
-    /// Takes in the finished reads, after waiting up to `patience` for the first.
-    fn collect(&mut self, mut patience: Duration, recorder: &mut Recorder) -> Result<()> {
-        while let Some(done) = self.reader.wait(std::mem::take(&mut patience)) {
-            self.in_flight -= 1;
-            self.layer(done.read.id.layer).settle(&done.read, done.outcome.is_ok());
-            recorder.read(done.outcome?, done.read.id.layer, done.read.extent.bytes.len(), done.worker, done.times);
+        unsafe {
+            match self.copies.as_mut().filter(|copies| copies.uploads.holds(id)) {
+                Some(copies) => reads.into_iter().for_each(|read| copies.start(read)),
+                None => self.reader.submit(priority, reads),
+            }
         }
         Ok(())
     }
 
+    /// Takes in the finished reads, after waiting up to `patience` for the first. Returns whether there were any.
+    fn collect(&mut self, mut patience: Duration, recorder: &mut Recorder) -> Result<bool> {
+        // The bus wakes no thread, so it has to be asked again and again.
+        if self.copies.as_ref().is_some_and(|copies| copies.len() > 0) {
+            patience = Duration::ZERO;
+        }
+        let before = self.in_flight;
+        while let Some(done) =
+            self.copies.as_mut().and_then(Copies::poll).or_else(|| self.reader.wait(std::mem::take(&mut patience)))
+        {
+            self.in_flight -= 1;
+            self.layer(done.read.id.layer).settle(&done.read, done.outcome.is_ok());
+            recorder.read(done.outcome?, done.read.id.layer, done.read.extent.bytes.len(), done.worker, done.times);
+        }
+        Ok(self.in_flight < before)
+    }
+
+    /// Waits for a read, or for [`PATIENCE`].
     fn wait(&mut self, layer: usize, recorder: &mut Recorder) -> Result<()> {
         let start = Instant::now();
-        self.collect(PATIENCE, recorder)?;
+        while !self.collect(PATIENCE, recorder)? && start.elapsed() < PATIENCE {
+            std::thread::yield_now();
+        }
         recorder.waited(layer, start);
         Ok(())
     }
@@ -155,39 +186,18 @@ impl Store {
         slots.resync(self.planner.cache(layer));
     }
 
-    /// Drops the queued guesses for `layer` but those for `wanted`, which get `priority`. Unless reads are deferred, all
-    /// are waited for instead, so that no count depends on their timing.
-    fn revise_guesses(
-        &mut self,
-        layer: usize,
-        wanted: &[u32],
-        priority: Priority,
-        recorder: &mut Recorder,
-    ) -> Result<()> {
-        while !self.deferred && self.layer(layer).slots.iter().any(|slot| slot.pending > 0) {
-            self.wait(layer, recorder)?;
-        }
-        if self.in_flight > 0 {
-            let wanted = self.planner.cache(layer).marks(wanted.iter().copied());
-            let queued = self.reader.take_back(|read| read.id.layer == layer);
-            let (right, wrong): (Vec<_>, Vec<_>) = queued.into_iter().partition(|read| wanted[read.id.expert]);
-            // SAFETY: these reads are still pending in their slots.
-            unsafe { self.reader.submit(priority, right) };
-            if !wrong.is_empty() {
-                self.withdraw(layer, &wrong);
-            }
-        }
-        Ok(())
-    }
-
     /// Starts on the experts that `layer`'s router picked. [`Store::compute`] or [`Store::drain`] must follow.
     pub fn request(&mut self, layer: usize, rows: &[Row], routes: &Routes, recorder: &mut Recorder) -> Result<()> {
+        self.settle()?;
         self.collect(Duration::ZERO, recorder)?;
         self.revise_guesses(layer, &routes.experts(), Priority::Demand, recorder)?;
         let schedule = self.planner.request_but(layer, rows, routes, |cache, needed| {
-            if let Some(hybrid) = &mut self.hybrid {
-                hybrid.take(layer, rows, cache, needed);
-                recorder.metrics.misses += hybrid.taken.len() as u64;
+            if let Some((hybrid, copies)) = self.hybrid.as_mut().zip(self.copies.as_ref()) {
+                let picked = needed.to_vec();
+                hybrid.take(layer, rows, routes, copies, cache, needed);
+                self.picked = if hybrid.taken.is_empty() { Vec::new() } else { picked };
+                recorder.metrics.cpu_experts += hybrid.taken.len() as u64;
+                recorder.metrics.misses += hybrid.taken.iter().filter(|&&expert| !needed[expert]).count() as u64;
             }
         });
         let slots = &mut self.layer(layer).slots;
@@ -196,9 +206,18 @@ impl Store {
         recorder.metrics.hits += (schedule.hits.len() - guessed) as u64;
         recorder.metrics.misses += schedule.misses.len() as u64;
         let needed = |load: Load| Needed { load, tokens: routes.tokens_of(load.expert), has_run_gate_up: false };
-        self.in_slots = schedule.hits.into_iter().map(needed).collect();
+        let on_gpu = |hit: &Load| self.hybrid.as_ref().is_none_or(|hybrid| !hybrid.taken.contains(&hit.expert));
+        self.in_slots = schedule.hits.into_iter().filter(on_gpu).map(needed).collect();
         self.waiting = schedule.misses.into_iter().map(needed).collect();
         self.start_waiting(layer, recorder)
+    }
+
+    /// Has the CPU start on its share of the requested experts. `Normed` must be their input.
+    pub fn start_helping(&mut self, layer: usize, backend: &mut dyn Backend) -> Result<()> {
+        match self.hybrid.as_mut().zip(self.copies.as_ref()) {
+            Some((hybrid, copies)) => hybrid.start(layer, &copies.uploads, backend),
+            None => Ok(()),
+        }
     }
 
     /// Starts the loads whose slots have come free, keeping their order within each slot.
@@ -216,37 +235,6 @@ impl Store {
         Ok(())
     }
 
-    fn guess(&mut self, layer: usize, load: Load, priority: Priority, recorder: &mut Recorder) -> Result<()> {
-        if self.layer(layer).slots[load.slot].pending > 0 {
-            return Ok(());
-        }
-        self.planner.cache(layer).contents[load.slot] = Content::Expert(load.expert);
-        self.start(layer, load, priority, recorder)
-    }
-
-    /// Starts reading experts that `layer`, which is `ahead` of this one, is expected to pick, the likeliest first.
-    pub fn prefetch(
-        &mut self,
-        layer: usize,
-        ahead: usize,
-        rows: &[Row],
-        expected: &[u32],
-        recorder: &mut Recorder,
-    ) -> Result<()> {
-        let priority = if rows.len() > 1 { Priority::Expected } else { Priority::Predicted };
-        self.revise_guesses(layer, expected, priority, recorder)?;
-        let loads = self.planner.guesses(layer, ahead, rows, expected);
-        loads.into_iter().try_for_each(|load| self.guess(layer, load, priority, recorder))
-    }
-
-    /// See [`Planner::refills`].
-    pub fn refill(&mut self, recorder: &mut Recorder) -> Result<()> {
-        self.planner
-            .refills()
-            .into_iter()
-            .try_for_each(|(layer, load)| self.guess(layer, load, Priority::Refill, recorder))
-    }
-
     /// Runs the requested experts and the shared one. Their outputs wait in the back end to be summed in rank order.
     pub fn compute(
         &mut self,
@@ -257,7 +245,7 @@ impl Store {
         recorder: &mut Recorder,
     ) -> Result<()> {
         let mut shared = shared.map(|ffn| Job { expert: None, ffn, part: Part::Whole, tokens: backend.tokens() });
-        self.hybrid.iter_mut().try_for_each(|hybrid| hybrid.begin(backend))?;
+        self.start_helping(layer, backend)?;
         while shared.is_some() || !self.in_slots.is_empty() || !self.waiting.is_empty() {
             if cancel.load(Ordering::Relaxed) {
                 return Err(Error::Cancelled);
@@ -268,9 +256,8 @@ impl Store {
             let mut ready = Vec::from_iter(self.in_slots.iter().filter_map(|needed| needed.job(slots)).chain(shared));
             let is_reading = self.in_slots.iter().any(|needed| slots.slots[needed.load.slot].pending > 0);
             if ready.is_empty() || is_reading && !self.deferred {
-                if !self.help(layer, backend, recorder)? {
-                    self.wait(layer, recorder)?;
-                }
+                self.start_postponed(recorder)?;
+                self.wait(layer, recorder)?;
                 continue;
             }
 
@@ -291,17 +278,18 @@ impl Store {
                 matches!(part, None | Some(Part::GateUp))
             });
         }
-        self.help(layer, backend, recorder).map(drop)
+        Ok(())
     }
 
-    /// Has the CPU compute its share, and returns whether it had any left.
-    fn help(&mut self, layer: usize, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<bool> {
-        let Some(hybrid) = self.hybrid.as_mut().filter(|hybrid| !hybrid.taken.is_empty()) else { return Ok(false) };
-        hybrid.run(layer, backend, &mut recorder.metrics).map(|()| true)
+    /// Waits for the CPU's share of the last layer, and fails if that did.
+    pub fn settle(&mut self) -> Result<()> {
+        self.hybrid.iter_mut().try_for_each(Hybrid::settle)
     }
 
     /// Drops queued reads and waits for those in flight. Afterwards every slot holds a whole expert or none.
     pub fn drain(&mut self, recorder: &mut Recorder) {
+        let _ = self.settle();
+        self.picked.clear();
         for read in self.reader.take_back(|_| true) {
             self.withdraw(read.id.layer, &[read]);
         }
@@ -311,31 +299,8 @@ impl Store {
         }
         self.in_slots.clear();
         self.waiting.clear();
+        self.postponed.clear();
         self.model.routed_layers().zip(&self.layers).for_each(|(layer, slots)| slots.resync(self.planner.cache(layer)));
-    }
-
-    /// Gives up the memory of `count` slots in each layer, and takes back any lent beyond that.
-    pub fn lend(&mut self, count: usize, recorder: &mut Recorder) {
-        self.drain(recorder);
-        for (layer, slots) in self.model.routed_layers().zip(&mut self.layers) {
-            slots.lend(self.planner.lend(layer, count), &*self.source, &mut recorder.metrics);
-        }
-    }
-
-    /// The runs of slots that are not lent.
-    pub fn kept_spans(&mut self) -> Vec<(Arc<Memory>, Range<usize>)> {
-        let mut spans = Vec::new();
-        for (layer, slots) in self.model.routed_layers().zip(&self.layers) {
-            let mut start = 0;
-            for run in
-                self.planner.cache(layer).contents.chunk_by(|a, b| (*a == Content::Lent) == (*b == Content::Lent))
-            {
-                let end = start + run.len() * slots.slot_bytes;
-                spans.extend((run[0] != Content::Lent).then(|| (slots.memory.clone(), start..end)));
-                start = end;
-            }
-        }
-        spans
     }
 
     pub fn clear(&mut self, recorder: &mut Recorder) {

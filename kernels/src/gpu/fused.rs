@@ -1,0 +1,119 @@
+//! One token's experts in two kernels: the gate and up matrices, then the down matrices with the mixture.
+//!
+//! If they are resident, the kernels pick them from a table. If they are streamed, the host gives their places.
+
+use std::sync::Arc;
+
+use super::arguments::{ProductArguments, Tile, after, words};
+use super::inputs::input_macros;
+use super::kernel::Program;
+use super::product::{Product, Role, Then, TileKind, Tiles};
+use super::state::{Fetched, Fused, Gpu, Table};
+use super::tiling::Tiling;
+use crate::grouping::{Job, Part};
+use crate::{Buffer, Combination, Error, Ffn, Result};
+
+impl Gpu {
+    fn branches(&self, table: &Table) -> usize {
+        self.shape.mixture.top_k + usize::from(table.has_shared)
+    }
+
+    /// [`Gpu::fused_down`] must follow.
+    pub(super) fn start_fused(&mut self, table: Arc<Table>) {
+        let downs = vec![Tile::default(); if table.address == 0 { self.branches(&table) } else { 0 }];
+        self.fused = Some(Fused { table, downs });
+    }
+
+    fn gate_up(&mut self, table: &Table, tiles: Tiles) -> Result<()> {
+        let product =
+            Product::new(Role::Ffn, &table.like.gate, tiles, self.input(Buffer::Normed), self.buffers.routed.hidden);
+        self.multiply(Product { then: Then::Gate, is_biased: table.like.biases.is_some(), ..product })
+    }
+
+    /// A shared expert that is unlike the others runs beside the router, and then beside them.
+    pub(super) fn run_picked(&mut self, table: Arc<Table>, shared: Option<&Ffn>) -> Result<()> {
+        let (alike, unlike) = if table.has_shared { (shared, None) } else { (None, shared) };
+        if let Some((forecaster, ffn)) = self.forecaster.take().zip(alike) {
+            let [gate, up, down] =
+                ffn.matrices().map(|matrix| self.address(matrix).map(|start| (start, matrix.size())));
+            forecaster.ask_for(&mut self.queue, [gate?, up?, down?]);
+        }
+        self.run_shared(unlike, Part::GateUp)?;
+        self.gate_up(&table, Tiles::Picked { table: table.address, count: self.branches(&table) })?;
+        self.run_shared(unlike, Part::Down)?;
+        self.start_fused(table);
+        Ok(())
+    }
+
+    /// Starts on the gate and up matrices of streamed experts, and notes where their down matrices are.
+    pub(super) fn run_given(&mut self, fused: &mut Fused, jobs: &[Job]) -> Result<()> {
+        self.fetch_routes(Fetched::Picks)?;
+        let last = [self.shape.mixture.top_k as u32];
+        let mut gates = Vec::new();
+        let mut unlike = None;
+        for job in jobs {
+            let branches = match job.expert {
+                Some(expert) => self.routing.routes.routed_to(expert).1,
+                None if fused.table.has_shared => &last,
+                None => {
+                    unlike = Some(job.ffn);
+                    continue;
+                }
+            };
+            for branch in branches.iter().map(|&branch| branch as usize) {
+                if job.part != Part::Down {
+                    gates.push(self.pair(job.ffn, [0, 1])?.tile(branch, 1));
+                }
+                if job.part != Part::GateUp {
+                    fused.downs[branch] = self.pair(job.ffn, [2, 2])?.tile(branch, 1);
+                }
+            }
+        }
+        self.run_shared(unlike, Part::GateUp)?;
+        if !gates.is_empty() {
+            self.gate_up(&fused.table, Tiles::Given { tiles: &gates, count: fused.downs.len() })?;
+        }
+        self.run_shared(unlike, Part::Down)?;
+        // Unless the last kernel follows at once, the host now waits for an expert.
+        let helped = self.help.as_ref().map_or(0, |help| help.awaited.len());
+        let has_all = fused.downs.iter().filter(|tile| tile.weights != 0).count() + helped == fused.downs.len();
+        if has_all { Ok(()) } else { self.queue.submit() }
+    }
+
+    /// The down matrices, their mixture and the residual, in one kernel.
+    pub(super) fn fused_down(&mut self, fused: Fused, helped: &[u32], combination: Combination) -> Result<()> {
+        let Fused { table, downs } = fused;
+        let mixture = self.shape.mixture;
+        let hidden = self.shape.hidden;
+        let down = &table.like.down;
+        let branches = self.branches(&table);
+        let form = self.form(down.format);
+        let length = branches * mixture.width;
+        let tiling = Tiling::down(branches, down, self.traits.units, self.ring(down, form, length, 1));
+        let is_given = table.address == 0;
+        let kind = if is_given { TileKind::Given } else { TileKind::Picked };
+        let kernel = (tiling.kernel(Program::Down, branches).reading(down))
+            .with(&[("BIASED", table.like.biases.is_some().into()), ("HEADS", 1)])
+            .with(&input_macros(form, length, true, false))
+            .with(&[("TILES", kind as usize), ("THEN", Then::Store as usize), ("PER_TOKEN", 0), ("FORECASTS", 0)])
+            .with(&[("BRANCHES", branches), ("ADDS", usize::from(combination.to == Buffer::Residual))]);
+        let arguments = ProductArguments {
+            input: self.buffers.routed.hidden,
+            output: self.start_of(combination.to.rows(hidden))?,
+            rows: hidden as u64,
+            tokens: 1,
+            tiles: after(table.address, words::<Tile>(mixture.experts + 1)),
+            picks: self.buffers.routes,
+            routed_output: self.buffers.routed.output,
+            shared_gate: self.shared_gates(combination),
+            expert_scales: self.address_of(combination.expert_scales)?,
+            shared_output: if combination.shared && !table.has_shared { self.buffers.shared.output } else { 0 },
+            ..ProductArguments::default()
+        };
+        if downs.iter().zip(0..).any(|(tile, branch)| tile.weights == 0 && !helped.contains(&branch)) {
+            return Err(Error("an expert that was picked has not run".into()));
+        }
+        let more = if is_given { self.given(&downs) } else { Vec::new() };
+        self.queue.launch_with(kernel, [1, tiling.blocks(hidden), 1], arguments, &more)
+    }
+}
