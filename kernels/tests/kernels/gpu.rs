@@ -91,31 +91,40 @@ fn fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(connect: Connect, c
     TestRunner::new(Config { failure_persistence: None, ..config }).run(&cases(longest_prompt), property).unwrap();
 }
 
+/// One matrix's product on a GPU, with the rows that it took.
+struct Projected {
+    weights: Matrix,
+    normed: Vec<f32>,
+    products: Vec<f32>,
+}
+
 /// Rows are longer than one round of the GPU's lanes, and end inside the second.
-fn the_cpu_can_give_the_same_bits(connect: Connect, token_counts: &[usize]) {
+fn project(driver: Box<dyn Driver>, format: Format, tokens: usize) -> Projected {
     let shape = Shape { hidden: 1280, ..Sample::shape() };
     let rows = shape.mixers[1].qkv_width();
-    let norm = Matrix::random(Format::F32, 1, shape.hidden, 0, 1.0).unwrap();
-    for (seed, &format) in (1..).zip(Format::ALL).filter(|(_, format)| format.is_quantized()) {
-        let weights = Matrix::random(format, rows, shape.hidden, seed, 0.06).unwrap();
-        let mut gpu = Gpu::new(connect(), &shape, capacity(token_counts), &Choice::fastest(1)).unwrap();
-        [&norm, &weights].into_iter().for_each(|weights| gpu.keep(weights).unwrap());
-        gpu.open_page(PageKind::Full, 0, None).unwrap();
-        for &tokens in token_counts {
-            let segments = vec![Segment { tokens, pages: vec![0], ..Segment::default() }];
-            let embeddings = Matrix::random(Format::F32, tokens, shape.hidden, !seed, 1.0).unwrap();
-            gpu.begin(Batch { segments, is_prefill: false }, embeddings.floats()).unwrap();
-            gpu.normalize(&norm).unwrap();
-            gpu.project(&[weights.clone().into()], Buffer::Normed, Buffer::Qkv).unwrap();
-            let expected = gpu.read(Buffer::Qkv, rows).unwrap().to_vec();
-            let normed = gpu.read(Buffer::Normed, shape.hidden).unwrap();
-            for isa in Isa::available() {
-                let mut inputs = Inputs::default();
-                inputs.gather(isa, Activations::Q8, normed, shape.hidden, &Vec::from_iter(0..tokens as u32));
-                let mut actual = vec![0.0; tokens * rows];
-                as_on_gpu::project(isa, weights.weights(0..rows), &inputs, &mut actual);
-                assert!(actual == expected, "{format}, {tokens} tokens, {}", isa.name());
-            }
+    let random = |format, rows, seed| Matrix::random(format, rows, shape.hidden, seed, 0.5).unwrap();
+    let norm = random(Format::F32, 1, 1);
+    let weights = random(format, rows, 2);
+    let mut gpu = Gpu::new(driver, &shape, capacity(&[tokens]), &Choice::fastest(1)).unwrap();
+    [&norm, &weights].into_iter().for_each(|weights| gpu.keep(weights).unwrap());
+    gpu.open_page(PageKind::Full, 0, None).unwrap();
+    let segments = vec![Segment { tokens, pages: vec![0], ..Segment::default() }];
+    gpu.begin(Batch { segments, is_prefill: false }, random(Format::F32, tokens, 3).floats()).unwrap();
+    gpu.normalize(&norm).unwrap();
+    gpu.project(&[weights.clone().into()], Buffer::Normed, Buffer::Qkv).unwrap();
+    let products = gpu.read(Buffer::Qkv, rows).unwrap().to_vec();
+    Projected { weights, products, normed: gpu.read(Buffer::Normed, shape.hidden).unwrap().to_vec() }
+}
+
+fn the_cpu_can_give_the_same_bits(connect: Connect, tokens: usize) {
+    for &format in Format::ALL.iter().filter(|format| format.is_quantized()) {
+        let Projected { weights, normed, products } = project(connect(), format, tokens);
+        for isa in Isa::available() {
+            let mut inputs = Inputs::default();
+            inputs.gather(isa, Activations::Q8, &normed, weights.columns, &Vec::from_iter(0..tokens as u32));
+            let mut actual = vec![0.0; products.len()];
+            as_on_gpu::project(isa, weights.weights(0..weights.rows), &inputs, &mut actual);
+            assert!(actual == products, "{format}, {tokens} tokens, {}", isa.name());
         }
     }
 }
@@ -132,10 +141,9 @@ fn every_kernel() -> impl Iterator<Item = Case> {
     Format::ALL.iter().map(|&format| Case::plain(format, Choice::fastest(2))).chain(others).chain(unusual)
 }
 
-/// A prompt's kernels take most of the time to compile, and read a format through the same code as a step's.
-fn shortened(case: Case) -> Case {
-    let has_prompt = [Format::Q4_K, Format::MXFP4, Format::IQ2_XS, Format::F16].contains(&case.format);
-    if has_prompt { case } else { Case { batches: vec![1], ..case } }
+/// Compiling takes most of the time, and all kernels read a format through the same code. [`project`] has the other formats.
+fn few_formats(case: &Case) -> bool {
+    [Format::Q4_K, Format::MXFP4, Format::IQ2_XS, Format::F16].contains(&case.format)
 }
 
 /// Metal's defaults. Its matrix kernel depends on a format only through the distance between a piece's runs.
@@ -156,7 +164,7 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
         let connect = || connect(device).unwrap();
         every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
         fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 24, 300);
-        the_cpu_can_give_the_same_bits(&connect, &[1, 7]);
+        [1, 7].into_iter().for_each(|tokens| the_cpu_can_give_the_same_bits(&connect, tokens));
     }
 }
 
@@ -164,9 +172,15 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
 #[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
 fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
     let connect = || Emulator::boxed(None);
-    every_kernel().map(shortened).chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
+    let floats =
+        [Format::F32, Format::BF16].map(|format| Case { batches: vec![1], ..Case::plain(format, Choice::fastest(2)) });
+    every_kernel()
+        .filter(few_formats)
+        .chain(floats)
+        .chain(with_floats())
+        .for_each(|case| drop(case.assert_close(&connect)));
     fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 3, 140);
-    the_cpu_can_give_the_same_bits(&connect, &[5]);
+    the_cpu_can_give_the_same_bits(&connect, 5);
 }
 
 #[test]
@@ -183,8 +197,11 @@ fn a_pointer_without_its_address_space_does_not_compile_for_metal() {
 #[test]
 #[ignore = "needs NVRTC; .ci/gpu runs it"]
 fn the_cuda_side_compiles() {
-    for case in every_kernel().map(shortened) {
+    for case in every_kernel().filter(few_formats) {
         case.run(Emulator::boxed(Some(90)));
+    }
+    for &format in Format::ALL {
+        project(Emulator::boxed(Some(90)), format, 1);
     }
     Case { batches: vec![3], ..Case::plain(Format::Q4_K, Choice::fastest(2)) }.run(Emulator::boxed(Some(90)));
     for architecture in [75, 80, 86, 89, 120] {
