@@ -87,16 +87,18 @@ impl Store {
             .map(|(layer, routed)| LayerSlots::new(layer, room.slots, Placement::slot_bytes(&model, &routed.experts)))
             .collect::<Result<Vec<_>>>()?;
         let bus = backend.keep_slots(&Vec::from_iter(layers.iter().map(|slots| slots.memory.clone())))?;
+        // First, as it needs a little pinned memory, and the experts take all that the system gives.
+        let hybrid =
+            if bus.is_some() && room.pinned_bytes > 0 { Hybrid::new(&model, settings, backend)? } else { None };
         let uploads = bus.map(|bus| Uploads::new(&model, settings, source.clone(), bus, room.pinned_bytes));
         let uploads = uploads.transpose()?.map(Arc::new);
         let source = uploads.clone().map_or(source, |uploads| uploads);
-        let has_host_experts = uploads.is_some() && room.pinned_bytes > 0;
         Ok(Store {
             layers,
             reader: Reader::new(&source, settings.ssd_read_workers.0 * (1 + settings.copies().count()))?,
             planner: Planner::new(settings, model.routed_layers(), shape.mixture, room.slots)?,
             copies: uploads.map(Copies::new),
-            hybrid: if has_host_experts { Hybrid::new(&model, settings, backend)? } else { None },
+            hybrid,
             deferred: settings.deferred_decode,
             in_slots: Vec::new(),
             waiting: VecDeque::new(),
