@@ -78,9 +78,9 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
         common: model.common_bytes(),
         kv_cache: 0,
         scratch: 0,
-        // Huge pages round each layer's slots up, and map the neighbours of its common weights.
+        // A huge page for each layer covers what the system maps around its slots and its common weights.
         overhead: 48 * MIB
-            + 6 * MIB * shape.layers as u64
+            + 2 * MIB * shape.layers as u64
             + 448 * shape.vocabulary as u64
             + settings.choice(Device::Cpu).threads as u64 * (MIB + 512 * widest),
         experts: model.weights.experts().map(|matrix| matrix.size() as u64).sum(),
