@@ -96,11 +96,11 @@ fn the_variants_of_a_users_program_reach_its_experiments() {
 fn the_real_footprint_stays_under_the_memory_setting() {
     const MIB: u64 = 1 << 20;
     let lab = Lab::new();
-    let arms = "[baseline]\nmodel = 'synth:small'\nmemory = '128MiB'\n[[candidate]]\nmemory = '132MiB'";
+    let arms = "[baseline]\nmodel = 'synth:small'\nmemory = '108MiB'\n[[candidate]]\nmemory = '112MiB'";
     lab.plan("rounds = 1", arms);
     lab.run("experiment test.toml --out out --sequences 3 --prompt-tokens 150 --decode-tokens 8").expect(0);
     let result = lab.result("out");
-    for (arm, limit) in [(&result["comparisons"][0]["baseline"], 128 * MIB), (&result["candidates"][0], 132 * MIB)] {
+    for (arm, limit) in [(&result["comparisons"][0]["baseline"], 108 * MIB), (&result["candidates"][0], 112 * MIB)] {
         assert!(arm["reported"]["kernels"]["expert-cache-slots"].is_string(), "it must have to stream");
         let peak = arm["peak_rss_bytes"].as_u64().unwrap();
         assert!((limit / 4..=limit).contains(&peak), "{peak} of {limit}");
