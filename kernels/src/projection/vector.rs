@@ -135,9 +135,13 @@ fn add_group<S: Simd, const P: usize, const T: usize>(
 ) {
     let words = if halves { 4 } else { 8 };
     let sums: [_; T] = each!(t => if halves { inputs[t].half_sums[0] } else { inputs[t].sum });
-    let dots: [[_; P]; T] =
-        s.dots(bits, each!(p => &weights[p].codes[..words]), each!(t => (&inputs[t].codes[..words], sums[t])));
-    let mut products: [[_; P]; T] = each!(t => each!(p => s.mul_add(weights[p].offsets[0], s.float(sums[t]), s.mul(dots[t][p], weights[p].scales[0]))));
+    let dots: [[_; P]; T] = s.scaled_dots(
+        bits,
+        each!(p => &weights[p].codes[..words]),
+        each!(t => (&inputs[t].codes[..words], sums[t])),
+        each!(p => weights[p].scales[0]),
+    );
+    let mut products: [[_; P]; T] = each!(t => each!(p => s.mul_add(weights[p].offsets[0], s.float(sums[t]), dots[t][p])));
     if halves {
         let sums: [_; T] = each!(t => inputs[t].half_sums[1]);
         let dots: [[_; P]; T] =

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::{Simd, each, unrolled};
+use crate::math::ROUNDER;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx512(());
@@ -17,6 +18,25 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
         present.then_some(Avx512(()))
+    }
+
+    /// The chains advance together: one after another, they would wait on `vpdpbusd`'s latency.
+    #[inline(always)]
+    fn dots_from<const P: usize, const T: usize>(
+        self,
+        start: u32,
+        codes: [&[__m512i]; P],
+        inputs: [(&[u32], f32); T],
+    ) -> [[__m512i; P]; T] {
+        let mut totals = [[self.word(start); P]; T];
+        unrolled!(index in [0, 1, 2, 3, 4, 5, 6, 7] { if index < codes[0].len() {
+            totals = each!(token => {
+                let input = self.word(inputs[token].0[index]);
+                // SAFETY: `self` proves VNNI.
+                each!(panel => unsafe { _mm512_dpbusd_epi32(totals[token][panel], codes[panel][index], input) })
+            });
+        }});
+        totals
     }
 
     /// Transposes the 4 × 4 words in each quarter of the registers.
@@ -87,7 +107,6 @@ impl Simd for Avx512 {
         self.dots(bits, [codes], [(inputs, sum)])[0][0]
     }
 
-    /// The chains advance together: one after another, they would wait on `vpdpbusd`'s latency.
     #[inline(always)]
     fn dots<const P: usize, const T: usize>(
         self,
@@ -95,15 +114,24 @@ impl Simd for Avx512 {
         codes: [&[__m512i]; P],
         inputs: [(&[u32], f32); T],
     ) -> [[__m512; P]; T] {
-        let mut totals = [[self.word(0); P]; T];
-        unrolled!(index in [0, 1, 2, 3, 4, 5, 6, 7] { if index < codes[0].len() {
-            totals = each!(token => {
-                let input = self.word(inputs[token].0[index]);
-                // SAFETY: `self` proves VNNI.
-                each!(panel => unsafe { _mm512_dpbusd_epi32(totals[token][panel], codes[panel][index], input) })
-            });
-        }});
+        let totals = self.dots_from(0, codes, inputs);
         each!(token => each!(panel => self.convert(totals[token][panel])))
+    }
+
+    /// A sum that starts at the bits of [`ROUNDER`] is a float already, which saves one instruction in twelve.
+    #[inline(always)]
+    fn scaled_dots<const P: usize, const T: usize>(
+        self,
+        _bits: u32,
+        codes: [&[__m512i]; P],
+        inputs: [(&[u32], f32); T],
+        scales: [__m512; P],
+    ) -> [[__m512; P]; T] {
+        let raised = self.dots_from(ROUNDER.to_bits(), codes, inputs);
+        each!(token => each!(panel => {
+            let excess = self.mul(scales[panel], self.float(-ROUNDER));
+            self.mul_add(self.reinterpret(raised[token][panel]), scales[panel], excess)
+        }))
     }
 
     instructions! {

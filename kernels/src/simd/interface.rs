@@ -83,6 +83,20 @@ pub trait Simd: Copy + Send + Sync + 'static {
         each!(token => each!(panel => self.dot(bits, codes[panel], inputs[token].0, inputs[token].1)))
     }
 
+    /// [`Simd::dots`] times each panel's scales, which are below 2^100 and have at most 22 significant bits. A zero may
+    /// have either sign.
+    #[inline(always)]
+    fn scaled_dots<const P: usize, const T: usize>(
+        self,
+        bits: u32,
+        codes: [&[Self::Words]; P],
+        inputs: [(&[u32], f32); T],
+        scales: [Self::Floats; P],
+    ) -> [[Self::Floats; P]; T] {
+        let dots = self.dots(bits, codes, inputs);
+        each!(token => each!(panel => self.mul(dots[token][panel], scales[panel])))
+    }
+
     /// Asks for a cache line. Any address is allowed.
     fn prefetch(self, address: *const u8);
 
