@@ -40,6 +40,7 @@ pub use metrics::{Metrics, Operation, Span};
 pub use model::Model;
 pub use os::stamp::Stamp;
 pub use os::{disk, io, machine, mapped, turns, warden};
+pub use particle_kernels::Draw;
 pub use runner::{Observer, Output, Phase, Plan, Runner, Segment, Sequence, Session, bench, keep_gpu_kernels};
 pub use settings::{SETTINGS, Settings};
 pub use size::Size;

@@ -10,8 +10,8 @@ use crate::cpu::{Delivery, Helper};
 use crate::grouping::{Grouper, Job, Part, Split};
 use crate::routing::Routes;
 use crate::{
-    Attention, Batch, Buffer, Choice, Combination, ConvolutionShape, DeltaNet, Error, Ffn, Linear, Map, Matrix, Memory,
-    PageKind, Pick, Pool, Result, Router, View,
+    Attention, Batch, Buffer, Choice, Combination, ConvolutionShape, DeltaNet, Draw, Error, Ffn, Linear, Map, Matrix,
+    Memory, PageKind, Pick, Pool, Result, Router, View,
 };
 
 /// Norms, mixers, routers and the head.
@@ -41,6 +41,18 @@ pub trait Dense {
 
     fn convolve(&mut self, convolution: Convolution, from: View, to: Buffer) -> Result<()>;
 
+    /// Convolves into the buffer of `units`, and applies [`Map::Unit`] to those first runs of its rows.
+    fn convolve_to_units(&mut self, convolution: Convolution, from: View, units: View) -> Result<()> {
+        self.convolve(convolution, from, units.buffer)?;
+        self.map(Map::Unit, units, units)
+    }
+
+    /// [`Map::Norm`] and then `gate`, both in place.
+    fn normalize_and_gate(&mut self, weights: &Matrix, gate: Map, runs: View) -> Result<()> {
+        self.map(Map::Norm(Some(weights)), runs, runs)?;
+        self.map(gate, runs, runs)
+    }
+
     /// Sets `Attended` by the delta rule: from the queries, keys and values in `Wide`, and the betas and alphas in `Qkv`.
     fn recur(&mut self, layer: usize, net: &DeltaNet) -> Result<()>;
 
@@ -66,9 +78,9 @@ pub trait Dense {
         Ok(())
     }
 
-    /// `logit_scale * head × Normed` for at most [`crate::Capacity::LOGIT_ROWS`] rows. With `greedy`, only each
-    /// row's largest logit need be right.
-    fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>>;
+    /// `logit_scale * head × Normed` for at most [`crate::Capacity::LOGIT_ROWS`] rows. `draws` is empty, or says
+    /// for each row whether all that is wanted of it is such a draw.
+    fn logits(&mut self, head: &Matrix, rows: Range<usize>, draws: &[Option<Draw>]) -> Result<Logits<'_>>;
 
     /// A row of `width` values for each token.
     fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]>;
@@ -95,8 +107,11 @@ impl Convolution<'_> {
 
 pub struct Logits<'a> {
     pub values: &'a [f32],
-    /// Whether they were [pruned](crate::pruning) or left on a GPU, so that all but a row's largest may be anywhere below it.
+    /// Whether they were [pruned](crate::pruning) or left on a GPU. Then only the logit of each row's draw is right, and
+    /// the others may be anywhere below it.
     pub is_pruned: bool,
+    /// The token of each row that the back end has drawn from itself. It is empty if there is none.
+    pub drawn: Vec<Option<u32>>,
 }
 
 /// FFNs, on `Normed` and the routes of the last [`Dense::route`].
@@ -159,6 +174,9 @@ pub(crate) fn run_in_groups(
     Ok(())
 }
 
+/// Parts of the slots' memory that a back end takes and gives up together.
+pub type Bank = Vec<(Arc<Memory>, Range<usize>)>;
+
 /// One device: its operations, and the memory that they work in.
 pub trait Backend: Dense + Experts + Send {
     /// The kernels in use, with every default filled in.
@@ -173,7 +191,7 @@ pub trait Backend: Dense + Experts + Send {
     }
 
     /// Announces the memory that streamed experts will lie in. If the back end reads a copy, returns what fills it.
-    fn keep_slots(&mut self, _slots: &[Arc<Memory>]) -> Result<Option<Arc<dyn Bus>>> {
+    fn keep_slots(&mut self, _slots: &[Bank]) -> Result<Option<Arc<dyn Bus>>> {
         Ok(None)
     }
 
@@ -199,11 +217,11 @@ pub trait Backend: Dense + Experts + Send {
         Ok(())
     }
 
-    /// Gives back its working memory, and lets go of the slots. Nothing may be running, and [`Backend::regrow`] must follow.
+    /// Gives back its working memory, and lets go of slots that are the host's own pages. Nothing may be running, and [`Backend::regrow`] must follow.
     fn shrink(&mut self) {}
 
-    /// Gets ready for batches of up to `batch` tokens, with experts only in these parts of the slots.
-    fn regrow(&mut self, _batch: usize, _slots: &[(Arc<Memory>, Range<usize>)]) -> Result<()> {
+    /// Gets ready for batches of up to `batch` tokens, with experts only in these banks. One that it already has keeps its contents.
+    fn regrow(&mut self, _batch: usize, _slots: &[Bank]) -> Result<()> {
         Ok(())
     }
 

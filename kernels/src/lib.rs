@@ -9,6 +9,7 @@ mod batch;
 mod choice;
 mod combination;
 pub mod cpu;
+pub mod draw;
 mod format;
 pub mod gpu;
 pub mod grouping;
@@ -33,10 +34,11 @@ pub mod validate;
 mod variant;
 mod view;
 
-pub use backend::{Backend, Bus, Convolution, Dense, DeviceTime, Experts, Logits};
+pub use backend::{Backend, Bank, Bus, Convolution, Dense, DeviceTime, Experts, Logits};
 pub use batch::{Batch, PAGE, PageKind, Segment, States};
 pub use choice::{Activations, Choice, Device, KvType};
 pub use combination::Combination;
+pub use draw::Draw;
 pub use format::Format;
 pub use layer::{
     Attention, BranchNorms, DeltaNet, FeedForward, Ffn, Latent, Layer, Linear, Mixer, MixerKind, Ngrams, Norm,

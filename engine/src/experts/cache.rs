@@ -5,7 +5,7 @@ use particle_kernels::routing::DROPPED;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
     Empty,
-    /// Its memory is working memory for a long prompt.
+    /// Its memory is working memory for a long prompt, or is not to be touched yet.
     Lent,
     Expert(usize),
 }
@@ -129,15 +129,34 @@ impl ExpertCache {
         (self.value_in(slot) < self.values[expert]).then_some(Load { expert, slot })
     }
 
-    /// The exchange that would add the most value, and how much, if any would.
-    pub fn best_exchange(&self) -> Option<(f64, Load)> {
+    /// The most valuable expert that is not cached.
+    pub fn best_absent(&self) -> Option<usize> {
         let held = self.marks(self.held());
         let absent = (0..held.len()).filter(|&expert| !held[expert]);
-        let expert = absent.max_by(|&a, &b| self.values[a].total_cmp(&self.values[b]))?;
+        absent.max_by(|&a, &b| self.values[a].total_cmp(&self.values[b]))
+    }
+
+    /// The exchange that would add the most value, and how much, if any would.
+    pub fn best_exchange(&self) -> Option<(f64, Load)> {
+        let expert = self.best_absent()?;
         let kept = (0..self.contents.len()).filter(|&slot| self.contents[slot] != Content::Lent);
         let slot = kept.min_by(|&a, &b| self.value_in(a).total_cmp(&self.value_in(b)))?;
         let gain = self.values[expert] - self.value_in(slot).max(0.0);
         (gain > 0.0).then_some((gain, Load { expert, slot }))
+    }
+
+    /// How many more slots could be lent.
+    pub fn lendable(&self) -> usize {
+        self.contents.iter().filter(|&&content| content != Content::Lent).count().saturating_sub(self.top_k)
+    }
+
+    /// Like [`ExpertCache::lend`], but takes the last slots whatever they hold.
+    pub fn lend_last(&mut self, count: usize) -> Vec<usize> {
+        let kept = self.contents.len().saturating_sub(count).max(self.top_k);
+        let more = Vec::from_iter((kept..self.contents.len()).filter(|&slot| self.contents[slot] != Content::Lent));
+        self.contents.iter_mut().filter(|it| **it == Content::Lent).for_each(|content| *content = Content::Empty);
+        self.contents[kept..].fill(Content::Lent);
+        more
     }
 
     /// Makes `count` slots lent, but leaves `top_k`. Returns the ones that were not lent before.

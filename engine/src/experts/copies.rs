@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::mean::MeanTime;
 use super::reader::{Done, Read};
 use super::source::ExpertId;
 use super::uploads::Uploads;
@@ -23,13 +24,13 @@ pub struct Copies {
     running: VecDeque<Upload>,
     /// Since when the first of them has had the bus.
     since: Instant,
-    /// The time for one expert, as a running mean.
-    pub each: Duration,
+    /// The time for one expert.
+    each: MeanTime,
 }
 
 impl Copies {
     pub fn new(uploads: Arc<Uploads>) -> Copies {
-        Copies { uploads, running: VecDeque::new(), since: Instant::now(), each: Duration::ZERO }
+        Copies { uploads, running: VecDeque::new(), since: Instant::now(), each: MeanTime::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -53,21 +54,26 @@ impl Copies {
         if first.outcome.is_none() {
             let time = self.uploads.bus.finished()?;
             if let Ok(time) = time {
-                let time = time.max(self.uploads.throttle.time_for(first.read.extent.span.len()));
-                self.each = if self.each.is_zero() { time } else { (self.each * 7 + time) / 8 };
+                self.each.add(time.max(self.uploads.throttle.time_for(first.read.extent.span.len())));
             }
             first.outcome = Some(time.map(drop).map_err(Into::into));
         }
         let now = Instant::now();
         let Upload { read, asked, outcome, .. } = self.running.pop_front_if(|first| first.due <= now)?;
         self.since = now;
-        Some(Done { read, outcome: outcome?.map(|()| self.uploads.name()), worker: 0, times: [asked, now] })
+        Some(Done {
+            read,
+            outcome: outcome?.map(|()| self.uploads.name()),
+            worker: 0,
+            claim_time: Duration::ZERO,
+            times: [asked, now],
+        })
     }
 
     /// How long the bus needs for its first `count` uploads, of which some may be yet to start.
     pub fn time_for(&self, count: usize) -> Duration {
-        let spent = if self.running.is_empty() { Duration::ZERO } else { self.since.elapsed().min(self.each) };
-        (self.each * count as u32).saturating_sub(spent)
+        let spent = if self.running.is_empty() { Duration::ZERO } else { self.since.elapsed().min(self.each.0) };
+        (self.each.0 * count as u32).saturating_sub(spent)
     }
 
     /// The experts that are under way, in order.

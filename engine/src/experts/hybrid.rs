@@ -14,6 +14,7 @@ use particle_kernels::{Backend, Buffer, Ffn};
 
 use super::cache::ExpertCache;
 use super::copies::Copies;
+use super::mean::MeanTime;
 use super::planner::Row;
 use super::source::ExpertId;
 use super::uploads::Uploads;
@@ -38,8 +39,8 @@ pub struct Hybrid {
     model: Arc<Model>,
     /// `None` to go by the speeds.
     share: Option<f32>,
-    /// The time for one expert and one token, as a running mean.
-    each: Duration,
+    /// The time for one expert and one token.
+    each: MeanTime,
     /// The experts of the current layer that the CPU has, and how many times `each` they come to.
     pub taken: Vec<usize>,
     work: f32,
@@ -64,7 +65,7 @@ impl Hybrid {
         Ok(Some(Hybrid {
             model: model.clone(),
             share,
-            each: Duration::ZERO,
+            each: MeanTime::default(),
             taken: Vec::new(),
             work: 0.0,
             is_running: false,
@@ -98,11 +99,11 @@ impl Hybrid {
             let work = self.work + 1.0 + FURTHER_TOKEN * (routes.tokens_of(expert) - 1) as f32;
             let pays = match self.share {
                 Some(share) => place >= copies.len() && self.taken.len() < (share * count as f32).round() as usize,
-                None => self.each.mul_f32(work) <= copies.time_for(place + 1) + AFTER_UPLOAD,
+                None => self.each.0.mul_f32(work) <= copies.time_for(place + 1) + AFTER_UPLOAD,
             };
             if !pays {
                 // A slow spell must not keep the CPU out for good.
-                self.each = self.each.mul_f32(if self.taken.is_empty() { 0.999 } else { 1.0 });
+                self.each.0 = self.each.0.mul_f32(if self.taken.is_empty() { 0.999 } else { 1.0 });
                 break;
             }
             self.work = work;
@@ -133,8 +134,7 @@ impl Hybrid {
     pub fn settle(&mut self) -> Result<()> {
         self.taken.clear();
         if std::mem::take(&mut self.is_running) {
-            let time = self.replies.recv().map_err(|_| lost())??.div_f32(self.work);
-            self.each = if self.each.is_zero() { time } else { (self.each * 7 + time.min(self.each * 2)) / 8 };
+            self.each.add(self.replies.recv().map_err(|_| lost())??.div_f32(self.work));
         }
         Ok(())
     }

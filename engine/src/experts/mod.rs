@@ -6,6 +6,7 @@ mod copies;
 mod health;
 mod hybrid;
 mod id;
+mod mean;
 mod planner;
 mod reader;
 pub mod replay;

@@ -217,8 +217,9 @@ impl Planner {
     }
 
     /// See [`ExpertCache::lend`].
-    pub fn lend(&mut self, layer: usize, count: usize) -> Vec<usize> {
-        let lent = self.valued(layer).lend(count);
+    pub fn lend(&mut self, layer: usize, count: usize, takes_last: bool) -> Vec<usize> {
+        let cache = self.valued(layer);
+        let lent = if takes_last { cache.lend_last(count) } else { cache.lend(count) };
         if let Some(steering) = &mut self.steering {
             steering.caches[layer - self.layers.start].lend(count);
         }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use particle_kernels::Memory;
 
+use super::mean::MeanTime;
 use super::source::{ExpertId, Extent, Source};
 use crate::{Error, Result};
 
@@ -33,6 +34,8 @@ pub struct Read {
     /// The slot starts at `base` of `memory`.
     pub memory: Arc<Memory>,
     pub base: usize,
+    /// Whether the system has yet to provide the span's pages.
+    pub is_unclaimed: bool,
     /// The expert that is in the slot until this read starts, if the source parks it.
     pub evicts: Option<ExpertId>,
 }
@@ -42,26 +45,28 @@ pub struct Done {
     /// The name of the source.
     pub outcome: Result<&'static str>,
     pub worker: usize,
+    /// The wait for pages, which came before `times`.
+    pub claim_time: Duration,
     pub times: [Instant; 2],
 }
 
 /// A guess starts only if the disk has less work than this. So guesses keep it busy, but few are under way, and past
 /// taking back, when the router answers.
-const GUESS_BACKLOG: Duration = Duration::from_micros(1500);
+const GUESS_BACKLOG: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
 struct Queues {
     by_priority: [VecDeque<Read>; 4],
     running: u32,
-    /// The disk's time for one read, as a running mean.
-    read_time: Duration,
+    /// The disk's time for one read.
+    read_time: MeanTime,
     stopping: bool,
 }
 
 impl Queues {
     /// The priorities whose reads may start now.
     fn open(&self) -> usize {
-        let has_room = self.read_time * self.running < GUESS_BACKLOG;
+        let has_room = self.read_time.0 * self.running < GUESS_BACKLOG;
         if has_room { self.by_priority.len() } else { Priority::Predicted as usize }
     }
 
@@ -76,7 +81,7 @@ impl Queues {
 
     fn finish(&mut self, time: Duration) {
         self.running -= 1;
-        self.read_time = (self.read_time * 15 + time) / 16;
+        self.read_time.add(time);
     }
 }
 
@@ -108,10 +113,14 @@ impl Shared {
 
     fn serve(&self, worker: usize, source: &dyn Source, done: &Sender<Done>) {
         while let Some((read, sharing)) = self.next() {
+            let span = read.base + read.extent.span.start..read.base + read.extent.span.end;
+            let taken = Instant::now();
+            if read.is_unclaimed {
+                read.memory.commit(span.clone());
+            }
             let start = Instant::now();
-            let span = &read.extent.span;
             // SAFETY: whoever submitted the read keeps off this span until it is done or taken back.
-            let out = unsafe { read.memory.bytes_mut(read.base + span.start..read.base + span.end) };
+            let out = unsafe { read.memory.bytes_mut(span) };
             // Every read must be answered, or the session would wait for ever.
             let outcome = catch_unwind(AssertUnwindSafe(|| {
                 read.evicts.inspect(|&evicted| source.park(&[(evicted, out)]));
@@ -119,7 +128,8 @@ impl Shared {
             }))
             .unwrap_or_else(|_| Err(Error::Invalid("reading an expert panicked".into())));
             self.lock().finish(start.elapsed() / sharing);
-            let _ = done.send(Done { read, outcome, worker, times: [start, Instant::now()] });
+            let _ =
+                done.send(Done { read, outcome, worker, claim_time: start - taken, times: [start, Instant::now()] });
         }
     }
 }
@@ -188,7 +198,7 @@ mod tests {
     #[test]
     fn guesses_fill_a_fast_disk_but_never_queue_up_on_a_slow_one() {
         let in_flight = |read_micros, priority: Priority| {
-            let mut queues = Queues { read_time: Duration::from_micros(read_micros), ..Queues::default() };
+            let mut queues = Queues { read_time: MeanTime(Duration::from_micros(read_micros)), ..Queues::default() };
             let read = |slot| Read {
                 id: ExpertId { layer: 0, expert: 0 },
                 slot,
@@ -196,12 +206,13 @@ mod tests {
                 has_gate_up: true,
                 memory: Memory::zeroed(1).unwrap(),
                 base: 0,
+                is_unclaimed: false,
                 evicts: None,
             };
             queues.by_priority[priority as usize].extend((0..8).map(read));
             std::iter::from_fn(|| queues.start()).count()
         };
-        assert_eq!([100, 400, 3000].map(|micros| in_flight(micros, Priority::Predicted)), [8, 4, 1]);
+        assert_eq!([50, 150, 3000].map(|micros| in_flight(micros, Priority::Predicted)), [8, 4, 1]);
         assert_eq!([Priority::Demand, Priority::Expected].map(|priority| in_flight(3000, priority)), [8, 8]);
     }
 }

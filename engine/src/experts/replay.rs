@@ -87,7 +87,7 @@ impl<'a> Replayer<'a> {
         counts.tokens += batch.tokens as u64;
         let rows = self.rows(batch);
         for index in (0..self.guessed.len()).filter(|_| !batch.clear) {
-            self.planner.lend(self.dense_layers + index, batch.lent);
+            self.planner.lend(self.dense_layers + index, batch.lent, false);
         }
         if batch.picks.is_empty() {
             return Ok(());

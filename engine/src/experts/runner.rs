@@ -46,7 +46,7 @@ impl ExpertRunner {
         self.lent = usize::MAX;
         backend.shrink();
         store.lend(lent, recorder);
-        backend.regrow(batch, &store.kept_spans())?;
+        backend.regrow(batch, &store.kept_banks())?;
         self.lent = lent;
         Ok(())
     }
@@ -132,7 +132,7 @@ impl ExpertRunner {
     }
 
     pub fn end_batch(&mut self) -> Result<()> {
-        self.store.iter_mut().try_for_each(Store::settle)
+        self.store.iter_mut().try_for_each(Store::end_batch)
     }
 
     /// Asks the predictor about the layers after `layer`, and starts reading its answer.

@@ -1,5 +1,6 @@
 //! One layer's slots: their memory, and the state of the reads into each.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use particle_kernels::{Ffn, Memory};
@@ -19,8 +20,17 @@ pub struct Slot {
     pub pending_gate_up: usize,
     /// Set until an expert that was read on a guess is first used.
     pub guess: Option<Guess>,
-    /// Its pages went back to the system when it was lent.
-    is_released: bool,
+    pub pages: Pages,
+}
+
+/// Whether the system has provided a slot's memory.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Pages {
+    #[default]
+    Claimed,
+    Untouched,
+    /// They went back when the slot was lent.
+    Released,
 }
 
 #[derive(Clone)]
@@ -34,15 +44,18 @@ pub struct Guess {
 pub struct LayerSlots {
     pub slots: Vec<Slot>,
     layer: usize,
+    /// Whether a GPU has the slots in its own memory, so that the host's pages only name them.
+    is_mirrored: bool,
     pub memory: Arc<Memory>,
     pub slot_bytes: usize,
 }
 
 impl LayerSlots {
-    pub fn new(layer: usize, count: usize, slot_bytes: usize) -> Result<LayerSlots> {
+    pub fn new(layer: usize, count: usize, slot_bytes: usize, is_mirrored: bool) -> Result<LayerSlots> {
         Ok(LayerSlots {
-            slots: vec![Slot::default(); count],
+            slots: vec![Slot { pages: Pages::Untouched, ..Slot::default() }; count],
             layer,
+            is_mirrored,
             memory: Memory::zeroed(count * slot_bytes)?,
             slot_bytes,
         })
@@ -67,23 +80,34 @@ impl LayerSlots {
         let extents = source.reads(id, placement);
         check_spans(&extents, self.slot_bytes)?;
 
-        if self.slots[slot].is_released {
-            self.memory.hold(base..base + self.slot_bytes);
-        }
+        let is_unclaimed = self.count_as_claimed(slot);
         let before = self.vacate(slot, metrics);
         let evicts = before.as_ref().filter(|_| source.parks()).map(|&(expert, _)| ExpertId { expert, ..id });
         let reads = Vec::from_iter(extents.into_iter().map(|extent| {
             let has_gate_up = base + extent.span.start < ffn.up.span().end;
-            Read { id, slot, extent, has_gate_up, memory: self.memory.clone(), base, evicts }
+            Read { id, slot, extent, has_gate_up, memory: self.memory.clone(), base, is_unclaimed, evicts }
         }));
         self.slots[slot] = Slot {
             expert: Some((expert, ffn)),
             pending: reads.len(),
             pending_gate_up: reads.iter().filter(|read| read.has_gate_up).count(),
             guess: is_guess.then_some(Guess { reads: reads.len(), bytes_read: 0, before }),
-            is_released: false,
+            pages: Pages::Claimed,
         };
         Ok(reads)
+    }
+
+    pub fn span(&self, slot: usize) -> Range<usize> {
+        slot * self.slot_bytes..(slot + 1) * self.slot_bytes
+    }
+
+    /// Counts a slot's pages as claimed, and returns whether they were not.
+    pub fn count_as_claimed(&mut self, slot: usize) -> bool {
+        let pages = std::mem::replace(&mut self.slots[slot].pages, Pages::Claimed);
+        if pages == Pages::Released {
+            self.memory.hold(self.span(slot));
+        }
+        pages != Pages::Claimed && !self.is_mirrored
     }
 
     fn vacate(&mut self, slot: usize, metrics: &mut Metrics) -> Option<(usize, Ffn)> {
@@ -133,7 +157,7 @@ impl LayerSlots {
     /// The expert in a slot that no read is pending for, with the slot's bytes.
     pub fn held(&self, slot: usize) -> Option<(ExpertId, &[u8])> {
         let id = ExpertId { layer: self.layer, expert: self.slots[slot].expert.as_ref()?.0 };
-        Some((id, self.memory.bytes(slot * self.slot_bytes..(slot + 1) * self.slot_bytes)))
+        Some((id, self.memory.bytes(self.span(slot))))
     }
 
     /// No read may be pending and no kernel running, for this and for [`LayerSlots::clear`].
@@ -145,8 +169,8 @@ impl LayerSlots {
             assert_eq!(self.slots[slot].pending, 0, "a slot is lent only after its reads");
             self.vacate(slot, metrics);
             // SAFETY: no read is pending, and it no longer holds an expert to compute with.
-            unsafe { self.memory.release(slot * self.slot_bytes..(slot + 1) * self.slot_bytes) };
-            self.slots[slot].is_released = true;
+            unsafe { self.memory.release(self.span(slot)) };
+            self.slots[slot].pages = Pages::Released;
         }
     }
 

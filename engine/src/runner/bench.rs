@@ -122,11 +122,11 @@ impl Bench {
         session.runner.admit(&[Segment::new(&mut session.sequence, &batch.tokens[0])])?;
         // A prompt that is timed from the start of the process does what a first prompt does.
         if self.start_s == 0.0 {
-            session.runner.claim_slots();
+            session.runner.claim_slots()?;
         }
         session.take_metrics();
         let prefill_s = batch.feed(session, 0..self.prompt, false)?;
-        session.runner.claim_slots();
+        session.runner.claim_slots()?;
         let prefill = session.take_metrics();
         let step_s =
             (self.prompt..count).map(|at| batch.feed(session, at..at + 1, self.greedy)).collect::<Result<Vec<_>>>()?;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use particle_kernels::Draw;
+
 use super::sequence::{Checkpoint, Reason, Sequence};
 
 /// Up to here, [`Segment::new`] takes tokens for a decode step with its guesses.
@@ -25,6 +27,8 @@ pub struct Segment<'a> {
     pub logits: usize,
     /// Whether only the largest logit need be right, so that the others may be anywhere below it.
     pub greedy: bool,
+    /// All that is wanted of each row is this draw, which a GPU then makes itself: see [`Output::drawn`].
+    pub draw: Option<Draw>,
     /// A checkpoint is kept before so many of the last tokens, for a model that cannot [rewind](Sequence::rewind) at will.
     /// With several logits it lasts until the next step, and otherwise until the next such checkpoint.
     pub retractable: Option<usize>,
@@ -36,13 +40,23 @@ pub struct Output<'a> {
     pub segment: usize,
     pub position: usize,
     pub logits: &'a [f32],
+    /// The token of [`Segment::draw`], if a GPU has drawn it. Only that token's logit is then sure to be right.
+    pub drawn: Option<u32>,
 }
 
 impl<'a> Segment<'a> {
     /// It wants all logits of its last token, and is a prompt if it has more than 16.
     pub fn new(sequence: &'a mut Sequence, tokens: &'a [u32]) -> Segment<'a> {
         let phase = if tokens.len() > LONGEST_STEP { Phase::Prefill } else { Phase::Decode };
-        Segment { sequence, tokens, phase, logits: 1, greedy: false, retractable: retractable(tokens.len(), 1) }
+        Segment {
+            sequence,
+            tokens,
+            phase,
+            logits: 1,
+            greedy: false,
+            draw: None,
+            retractable: retractable(tokens.len(), 1),
+        }
     }
 
     pub(super) fn checkpoint(&self) -> Option<Checkpoint> {

@@ -3,7 +3,9 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::segment::{Segment, retractable};
+use particle_kernels::{Draw, Logits};
+
+use super::segment::{Output, Segment, retractable};
 use super::sequence::{Observer, Sequence};
 use super::steps::Runner;
 use crate::experts::source::Source;
@@ -37,13 +39,20 @@ impl Session {
     /// After an error the session is still usable, and [`Session::tokens`] lists the tokens that were completed.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<&[f32]> {
         self.advance(tokens, 1, |_, _| Ok(()))?;
-        self.runner.head(0..1, false)
+        Ok(self.runner.head(0, &[None])?.values)
     }
 
     /// Like [`Session::feed`], but only the largest logits are right, and the others may be anywhere below them.
     pub fn feed_greedy(&mut self, token: u32) -> Result<&[f32]> {
+        Ok(self.feed_for_draw(token, Some(Draw::default()))?.logits)
+    }
+
+    /// Appends `token`, when all that is wanted of its logits is `draw`. See [`Segment::draw`].
+    pub fn feed_for_draw(&mut self, token: u32, draw: Option<Draw>) -> Result<Output<'_>> {
         self.advance(&[token], 1, |_, _| Ok(()))?;
-        self.runner.head(0..1, true)
+        let position = self.computed() - 1;
+        let Logits { values, drawn, .. } = self.runner.head(0, &[draw])?;
+        Ok(Output { segment: 0, position, logits: values, drawn: drawn.first().copied().flatten() })
     }
 
     /// Appends `tokens` and computes no logits.

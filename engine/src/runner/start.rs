@@ -5,7 +5,7 @@ use std::sync::Arc;
 use particle_kernels::{Device, registry};
 
 use super::lease::Lease;
-use super::load::{claim, load};
+use super::load::load;
 use super::monitor::Monitor;
 use super::pages::Pages;
 use super::plan::shape;
@@ -35,7 +35,7 @@ impl Runner {
         let (plan, lease) = Lease::plan(&model, settings)?;
         let mut backend = registry::open(plan.device, &shape, plan.capacity(), &settings.choice(plan.device))?;
         let stream = |slots| {
-            let room = Room { slots, pinned_bytes: plan.pinned as usize };
+            let room = Room { slots, is_mirrored: plan.device == Device::Cuda, pinned_bytes: plan.pinned as usize };
             Store::new(model.clone(), source(&model)?, settings, &shape, room, &mut *backend)
         };
         let store = plan.slots.map(stream).transpose()?;
@@ -75,11 +75,9 @@ impl Runner {
         Ok(runner)
     }
 
-    /// Takes the page faults that loading has left to the first reads, so that no timing depends on them.
-    pub(super) fn claim_slots(&mut self) {
-        if let Some(store) = self.experts.store.as_mut().filter(|store| !store.has_bus()) {
-            claim(&store.kept_spans());
-        }
+    /// See [`Store::claim_slots`].
+    pub(super) fn claim_slots(&mut self) -> Result<()> {
+        self.experts.store.iter_mut().try_for_each(|store| store.claim_slots(&mut self.monitor.recorder))
     }
 
     /// Goes through the forward pass with a batch of each kind, while the back end only notes the kernels it needs.

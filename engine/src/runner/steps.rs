@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use particle_kernels::{Backend, Batch, Capacity, Device, PAGE, math};
+use particle_kernels::{Backend, Batch, Capacity, Device, Draw, Logits, PAGE, math};
 
 use super::forward::forward;
 use super::lease::Lease;
@@ -201,38 +201,39 @@ impl Runner {
             (end - segment.logits..end).map(move |position| (index, position))
         });
         let wanted = Vec::from_iter(wanted);
-        // The CPU reads the head once for all rows, so pruning pays only for a single one.
-        let greedy = wanted.iter().all(|&(index, _)| segments[index].greedy)
-            && (wanted.len() == 1 || self.plan.device != Device::Cpu);
         for (first, places) in (0..).step_by(Capacity::LOGIT_ROWS).zip(wanted.chunks(Capacity::LOGIT_ROWS)) {
-            let rows = self.head(first..first + places.len(), greedy)?;
-            for (&(segment, position), logits) in places.iter().zip(rows.chunks(rows.len() / places.len())) {
-                each(Output { segment, position, logits });
+            let draw = |segment: &Segment| segment.draw.or(segment.greedy.then(Draw::default));
+            let draws = Vec::from_iter(places.iter().map(|&(index, _)| draw(&segments[index])));
+            let Logits { values, drawn, .. } = self.head(first, &draws)?;
+            for (row, (&(segment, position), logits)) in
+                places.iter().zip(values.chunks(values.len() / places.len())).enumerate()
+            {
+                each(Output { segment, position, logits, drawn: drawn.get(row).copied().flatten() });
             }
         }
         Ok(())
     }
 
-    /// The logits of some of the last batch's wanted rows.
-    pub(super) fn head(&mut self, rows: Range<usize>, greedy: bool) -> Result<&[f32]> {
+    /// The logits of the last batch's wanted rows from `first` on, one for each of `draws`.
+    pub(super) fn head(&mut self, first: usize, draws: &[Option<Draw>]) -> Result<Logits<'_>> {
         let recorder = &mut self.monitor.recorder;
         recorder.start_lap();
         let may_prune = match self.plan.device {
             Device::Cpu => self.plan.coarse_head > 0,
-            // A cap can make a lower logit equal to the largest.
+            // The host applies a cap, and a draw depends on it.
             _ => self.settings.prune_head && self.model.config.logit_cap.is_none(),
         };
-        let logits = self.backend.logits(&self.model.weights.head, rows, greedy && may_prune)?;
+        let rows = first..first + draws.len();
+        let mut logits = self.backend.logits(&self.model.weights.head, rows, if may_prune { draws } else { &[] })?;
         recorder.metrics.pruned_steps += u64::from(logits.is_pruned);
-        let mut values = logits.values;
         if let Some(cap) = self.model.config.logit_cap {
-            values.clone_into(&mut self.capped);
+            logits.values.clone_into(&mut self.capped);
             math::soft_cap(&mut self.capped, cap);
-            values = &self.capped;
+            logits.values = &self.capped;
         }
         recorder.lap(self.model.weights.layers.len(), Operation::Head);
         self.model.check_unchanged()?;
-        Ok(values)
+        Ok(logits)
     }
 }
 

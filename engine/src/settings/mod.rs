@@ -128,7 +128,7 @@ settings! {
     "grouping" grouping: Option<Name<Grouping>> = None;
     /// Compute what is ready while the rest is being read, and queue a GPU's work without waiting for each operation
     "deferred-decode" deferred_decode: bool = true;
-    /// Let greedy replies skip the logits that cannot win, or leave them on the GPU; it changes the speed and never the tokens
+    /// Let greedy replies skip the logits that cannot win, and a GPU draw tokens itself; it changes the speed and never the tokens
     "prune-head" prune_head: bool = true;
     /// Ceiling on the process's whole footprint, such as 6GiB; auto is what the machine has free
     "memory" memory: Option<Size> = None;
@@ -139,7 +139,7 @@ settings! {
     /// Experts cached in each layer, from the model's top-k up; auto is as many as the memory allows
     "expert-cache-slots" expert_cache_slots: Option<Count<1, 65536>> = None;
     /// Which cached expert makes room for a new one
-    "cache-policy" cache_policy: Name<CachePolicy> = Name::new("decayed-lfu");
+    "cache-policy" cache_policy: Name<CachePolicy> = Name::new("learned");
     /// Which experts to read early
     "predictor" predictor: Name<Predictor> = Name::new("early-router");
     /// How many layers ahead the predictor is asked; 0 turns prefetch off

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use particle_engine::bench::{Bench, argmax};
 use particle_engine::synth::Preset;
-use particle_engine::{Error, Model, Output, Phase, Segment, Session, tokens};
+use particle_engine::{Draw, Error, Model, Output, Phase, Sampler, Sampling, Segment, Session, tokens};
 use particle_kernels::gpu::emulator;
 use particle_kernels::{Device, PAGE, registry};
 
@@ -224,6 +224,21 @@ fn a_streamed_prompt_on_metal_borrows_slots_and_keeps_its_bits() {
 }
 
 #[test]
+fn a_streamed_prompt_on_cuda_borrows_slots_and_keeps_its_bits() {
+    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+        let open = |text: &str| {
+            let open = || gpu.session(&format!("backend=cuda max-context=260 {text}"));
+            if gpu.is_emulated { emulator::standing_in_for_cuda(open) } else { open() }
+        };
+        let mut resident = open("");
+        let mut streamed = open(&format!("gpu-memory={}", resident.plan().total() - resident.plan().slot_bytes));
+        assert!(streamed.plan().slots_lent_to(258, 1) > 0, "{:?}", streamed.plan());
+        let pass = |session: &mut Session| pass_of(session, Bench::new(258, 2)).unwrap();
+        assert!(pass(&mut streamed) == pass(&mut resident));
+    }
+}
+
+#[test]
 fn greedy_steps_of_several_sequences_pick_what_all_logits_would() {
     for gpu in gpus() {
         let mut runner = gpu.session("");
@@ -239,6 +254,43 @@ fn greedy_steps_of_several_sequences_pick_what_all_logits_would() {
         };
         let (expected, pruned) = winners(false);
         assert_eq!((pruned, winners(true)), (0, (expected, 1)), "{}", gpu.device);
+    }
+}
+
+#[test]
+fn a_gpu_draws_the_tokens_that_the_host_would() {
+    let plain = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, ..Sampling::default() };
+    let samplings = [
+        plain,
+        Sampling { temperature: 0.0, ..plain },
+        Sampling { top_p: 0.3, ..plain },
+        Sampling { temperature: 3.0, min_p: 0.6, ..plain },
+        Sampling { top_k: 40, top_p: 0.9, ..plain },
+        Sampling { temperature: 9.0, top_k: 128, ..plain },
+        Sampling { temperature: 1e-40, top_k: 2, ..plain },
+    ];
+    for gpu in gpus() {
+        let mut runner = gpu.session("");
+        for seed in 0..gpu.sized(40, 3) {
+            // This one is left to the host, which then gets all rows.
+            let wide = (seed == 0).then_some(Sampling { top_k: 129, ..plain });
+            let all = samplings.into_iter().chain(wide).map(|it| Sampling { seed: seed as u64, ..it });
+            let mut samplers = Vec::from_iter(all.map(|sampling| Sampler::new(sampling).unwrap()));
+            let draws = Vec::from_iter(samplers.iter().map(Sampler::next_draw));
+            let token = [seed as u32];
+            let mut step = |draws: &[Option<Draw>], each: &mut dyn FnMut(Output)| {
+                let mut sequences = Vec::from_iter(draws.iter().map(|_| runner.sequence()));
+                let segment = |(sequence, &draw)| Segment { draw, ..Segment::new(sequence, &token) };
+                runner.step(&mut Vec::from_iter(sequences.iter_mut().zip(draws).map(segment)), each).unwrap();
+                runner.take_metrics().pruned_steps
+            };
+            let mut expected = Vec::new();
+            step(&vec![None; draws.len()], &mut |it| expected.push(samplers[it.segment].sample(it.logits).ok()));
+            expected[samplings.len()..].fill(None);
+            let mut drawn = Vec::new();
+            let pruned = step(&draws, &mut |output| drawn.push(output.drawn));
+            assert_eq!((drawn, pruned), (expected, u64::from(wide.is_none())), "{}", gpu.device);
+        }
     }
 }
 

@@ -22,8 +22,8 @@ use crate::routing::{ROUTINGS, Routes, Select};
 use crate::simd::with_simd;
 use crate::variant::find;
 use crate::{
-    Activations, Attention, Backend, Batch, Buffer, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, Error,
-    Experts, Isa, Linear, Logits, Map, Matrix, PageKind, Pick, Pool, Result, Router, Shape, View, math,
+    Activations, Attention, Backend, Batch, Buffer, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, Draw,
+    Error, Experts, Isa, Linear, Logits, Map, Matrix, PageKind, Pick, Pool, Result, Router, Shape, View, math,
 };
 use attention::{Attender, Work};
 use buffers::{Buffers, MapJob};
@@ -281,16 +281,17 @@ impl Dense for Cpu {
         Ok(routes.picks)
     }
 
-    fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>> {
+    fn logits(&mut self, head: &Matrix, rows: Range<usize>, draws: &[Option<Draw>]) -> Result<Logits<'_>> {
         self.formats.note(head.format);
         let len = rows.len() * head.rows;
         let mut is_pruned = false;
-        if greedy && rows.len() == 1 {
+        // The head is read once for all rows, so pruning pays only for a single one.
+        if matches!(draws, [Some(draw)] if draw.is_greedy()) && rows.len() == 1 {
             is_pruned = self.greedy_logits(head, rows.start);
         } else {
             self.all_logits(head, rows);
         }
-        Ok(Logits { values: &self.logits[..len], is_pruned })
+        Ok(Logits { values: &self.logits[..len], is_pruned, drawn: Vec::new() })
     }
 
     fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]> {

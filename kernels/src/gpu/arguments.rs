@@ -50,8 +50,8 @@ structs! {
     /// list.cu
     ListArguments { picks: Address, table: Address, tiles: Address, order: Address, routed: u64, branches: u64 }
 
-    /// largest.cu
-    LargestArguments { values: Address, winners: Address, length: u64 }
+    /// draw.cu
+    DrawArguments { logits: Address, draws: Address, drawn: Address, length: u64 }
 
     /// tile.h
     Tile { weights: Address, up: Address, bias: Address, up_bias: Address, first: u32, count: u32 }

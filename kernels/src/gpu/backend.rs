@@ -14,8 +14,8 @@ use crate::cpu::{Delivery, Helper};
 use crate::grouping::{Grouper, Job, Part, Split, check_jobs};
 use crate::routing::Routes;
 use crate::{
-    Attention, Backend, Batch, Buffer, Bus, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, DeviceTime,
-    Experts, Ffn, Linear, Logits, Map, Matrix, Memory, PageKind, Pick, Result, Router, View,
+    Attention, Backend, Bank, Batch, Buffer, Bus, Capacity, Choice, Combination, Convolution, DeltaNet, Dense,
+    DeviceTime, Draw, Experts, Ffn, Linear, Logits, Map, Matrix, PageKind, Pick, Result, Router, View,
 };
 
 impl Dense for Gpu {
@@ -42,7 +42,7 @@ impl Dense for Gpu {
     }
 
     fn map(&mut self, map: Map, from: View, to: View) -> Result<()> {
-        self.run_map(map, from, to)
+        self.run_map(map, None, from, to)
     }
 
     fn project(&mut self, parts: &[Linear], from: Buffer, to: Buffer) -> Result<()> {
@@ -68,7 +68,15 @@ impl Dense for Gpu {
     }
 
     fn convolve(&mut self, convolution: Convolution, from: View, to: Buffer) -> Result<()> {
-        self.convolution(convolution, from, to)
+        self.convolution(convolution, from, to, None)
+    }
+
+    fn convolve_to_units(&mut self, convolution: Convolution, from: View, units: View) -> Result<()> {
+        self.convolution(convolution, from, units.buffer, Some(units))
+    }
+
+    fn normalize_and_gate(&mut self, weights: &Matrix, gate: Map, runs: View) -> Result<()> {
+        self.run_map(Map::Norm(Some(weights)), Some(gate), runs, runs)
     }
 
     fn recur(&mut self, layer: usize, net: &DeltaNet) -> Result<()> {
@@ -104,8 +112,8 @@ impl Dense for Gpu {
         Ok(())
     }
 
-    fn logits(&mut self, head: &Matrix, rows: Range<usize>, greedy: bool) -> Result<Logits<'_>> {
-        self.head(head, rows, greedy)
+    fn logits(&mut self, head: &Matrix, rows: Range<usize>, draws: &[Option<Draw>]) -> Result<Logits<'_>> {
+        self.head(head, rows, draws)
     }
 
     fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]> {
@@ -149,7 +157,11 @@ impl Experts for Gpu {
             self.run_half(&Vec::from_iter(jobs.iter().copied().filter(has_half)), half)?;
         }
         // The host may now wait for a read, while the GPU works.
-        if self.is_streaming && jobs.iter().any(|job| job.expert.is_some()) { self.queue.submit() } else { Ok(()) }
+        if self.queue.is_streaming && jobs.iter().any(|job| job.expert.is_some()) {
+            self.queue.submit()
+        } else {
+            Ok(())
+        }
     }
 
     fn run_resident(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<()> {
@@ -184,7 +196,7 @@ impl Experts for Gpu {
             None => self.add_outputs(combination)?,
         }
         // What follows is then the same list in every step.
-        if self.is_streaming && combination.routed { self.queue.submit() } else { Ok(()) }
+        if self.queue.is_streaming && combination.routed { self.queue.submit() } else { Ok(()) }
     }
 }
 
@@ -220,12 +232,9 @@ impl Backend for Gpu {
         Ok(())
     }
 
-    fn keep_slots(&mut self, slots: &[Arc<Memory>]) -> Result<Option<Arc<dyn Bus>>> {
-        self.is_streaming = true;
-        self.queue.starts_early = false;
-        slots
-            .iter()
-            .try_for_each(|memory| self.weights.add_slots(&mut *self.queue.driver, memory, 0..memory.raw().len()))?;
+    fn keep_slots(&mut self, slots: &[Bank]) -> Result<Option<Arc<dyn Bus>>> {
+        self.queue.is_streaming = true;
+        self.weights.add_banks(&mut *self.queue.driver, slots)?;
         Ok(self.queue.driver.bus())
     }
 
@@ -268,7 +277,9 @@ impl Backend for Gpu {
 
     /// A buffer is resident as a whole, so the slots' pages can go only once theirs have.
     fn shrink(&mut self) {
-        self.weights.free_slots(&mut *self.queue.driver);
+        if self.queue.driver.bus().is_none() {
+            self.weights.keep_only(&mut *self.queue.driver, &[]);
+        }
         if std::mem::take(&mut self.capacity.batch) > 0 {
             self.step
                 .allocation
@@ -278,10 +289,9 @@ impl Backend for Gpu {
         }
     }
 
-    fn regrow(&mut self, batch: usize, slots: &[(Arc<Memory>, Range<usize>)]) -> Result<()> {
-        for (memory, span) in slots {
-            self.weights.add_slots(&mut *self.queue.driver, memory, span.clone())?;
-        }
+    fn regrow(&mut self, batch: usize, slots: &[Bank]) -> Result<()> {
+        self.weights.keep_only(&mut *self.queue.driver, slots);
+        self.weights.add_banks(&mut *self.queue.driver, slots)?;
         let capacity = Capacity { batch, ..self.capacity };
         self.buffers = Buffers::allocate(&mut *self.queue.driver, &self.shape, capacity)?;
         self.step = Step::new(self.buffers.step, Step::usual_words(&self.shape, capacity));

@@ -53,7 +53,7 @@ pub struct Buffers {
     pub list: Address,
     /// Where each layer's resident experts are: a tile for each one's gate and up, then one for each down.
     pub tables: Address,
-    /// Those of greedy steps, which stay on the GPU.
+    /// Those that the GPU draws from itself.
     pub logits: Address,
     pub base: Address,
     pub bytes: u64,

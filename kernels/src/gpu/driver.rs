@@ -1,9 +1,8 @@
 //! What the scheduler needs from a GPU's programming interface.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Bus, Device, Matrix, Memory, Result};
+use crate::{Bank, Bus, Device, Matrix, Memory, Result};
 
 /// Of device memory, as a kernel sees it. 0 is the null pointer.
 pub type Address = u64;
@@ -62,9 +61,9 @@ pub trait Driver: Send {
     fn place(&mut self, weights: &[Matrix]) -> Result<Vec<Address>>;
 
     /// The memory that kernels read expert slots from: the slots' own pages, or a copy that [`Driver::bus`] fills.
-    fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address>;
+    fn slots(&mut self, bank: &Bank) -> Result<Vec<Address>>;
 
-    /// Gives back what [`Driver::allocate`] or [`Driver::slots`] gave. Nothing may be running.
+    /// Gives back what [`Driver::allocate`] or [`Driver::slots`] gave, a whole bank at a time. Nothing may be running.
     fn free(&mut self, address: Address);
 
     fn bus(&self) -> Option<Arc<dyn Bus>> {

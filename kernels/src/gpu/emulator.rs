@@ -15,7 +15,7 @@ use crate::gpu::cuda::compiler;
 use crate::gpu::cuda::nvrtc::{Nvrtc, Target};
 use crate::gpu::driver::{Address, Driver, Launch, Room, Traits};
 use crate::parallel::in_parallel;
-use crate::{Bus, Device, Error, Matrix, Memory, Result};
+use crate::{Bank, Bus, Device, Error, Matrix, Memory, Result};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/stand_in");
 
@@ -61,8 +61,8 @@ type Upload = (Arc<Memory>, Range<usize>, usize);
 
 #[derive(Default)]
 struct Mirrors {
-    /// The host's slots, each with the copy that kernels read.
-    slots: Mutex<Vec<[Arc<Memory>; 2]>>,
+    /// By the host address of some slots, the copy that kernels read.
+    slots: Mutex<BTreeMap<usize, Arc<Memory>>>,
     /// These are carried out only when the host asks whether they are over.
     started: Mutex<VecDeque<Upload>>,
 }
@@ -74,10 +74,10 @@ impl Bus for Mirrors {
 
     fn send(&self, bytes: &[u8], to: *const u8) -> Result<()> {
         let mirrors = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
-        let start_in = |slots: &Memory| to.addr().wrapping_sub(slots.raw().as_ptr().addr());
-        let [slots, copy] = mirrors.iter().find(|[slots, _]| start_in(slots) < slots.raw().len()).expect("a slot");
+        let (first, copy) = mirrors.range(..=to.addr()).next_back().expect("a slot");
+        let start = to.addr() - first;
         // SAFETY: the caller vouches that no kernel uses that part.
-        unsafe { copy.bytes_mut(start_in(slots)..start_in(slots) + bytes.len()) }.copy_from_slice(bytes);
+        unsafe { copy.bytes_mut(start..start + bytes.len()) }.copy_from_slice(bytes);
         Ok(())
     }
 
@@ -185,13 +185,15 @@ impl Driver for Emulator {
         weights.iter().map(|matrix| Ok(self.share(&matrix.memory)? + matrix.offset as Address)).collect()
     }
 
-    fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address> {
-        let mut seen = memory.clone();
-        if let Some(mirrors) = &self.mirrors {
-            seen = Memory::zeroed(memory.raw().len())?;
-            mirrors.slots.lock().unwrap_or_else(PoisonError::into_inner).push([memory.clone(), seen.clone()]);
-        }
-        Ok(self.share(&seen)? + span.start as Address)
+    fn slots(&mut self, bank: &Bank) -> Result<Vec<Address>> {
+        let place = |(memory, span): &(Arc<Memory>, Range<usize>)| {
+            let Some(mirrors) = &self.mirrors else { return Ok(self.share(memory)? + span.start as Address) };
+            let copy = Memory::zeroed(span.len())?;
+            let start = memory.raw().as_ptr().addr() + span.start;
+            mirrors.slots.lock().unwrap_or_else(PoisonError::into_inner).insert(start, copy.clone());
+            self.share(&copy)
+        };
+        bank.iter().map(place).collect()
     }
 
     fn bus(&self) -> Option<Arc<dyn Bus>> {
@@ -213,7 +215,7 @@ impl Driver for Emulator {
             let mut nvrtc = NVRTC.lock().unwrap_or_else(PoisonError::into_inner);
             let found = nvrtc.take().map_or_else(|| Nvrtc::find(Target { driver: i32::MAX, architecture }), Ok)?;
             let nvrtc = &*nvrtc.insert(found);
-            return in_parallel(&new, |source| compiler::cached(nvrtc, source, architecture, None)).map(drop);
+            return in_parallel(&new, |source| compiler::cached(nvrtc, source, architecture, "CUBIN", None)).map(drop);
         }
         if !self.is_lazy {
             drop(libraries_with(sources)?);

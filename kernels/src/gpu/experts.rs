@@ -15,9 +15,9 @@ use crate::{Buffer, Combination, Ffn, Format, Result};
 /// Which of [`Ffn::matrices`] one product takes, and what becomes of it.
 type Stage = ([usize; 2], Then);
 
-const GATE_AND_UP: &[Stage] = &[([0, 1], Then::Gate)];
+pub const GATE_AND_UP: Stage = ([0, 1], Then::Gate);
 const GATE_THEN_UP: &[Stage] = &[([0, 0], Then::Store), ([1, 1], Then::Up)];
-const DOWN: &[Stage] = &[([2, 2], Then::Store)];
+pub const DOWN: Stage = ([2, 2], Then::Store);
 
 fn kind(ffn: &Ffn) -> ([(Format, usize); 3], bool) {
     (ffn.matrices().map(|matrix| (matrix.format, matrix.rows)), ffn.biases.is_some())
@@ -52,8 +52,10 @@ impl Gpu {
             let Branches { hidden, output } = if expert.is_some() { self.buffers.routed } else { self.buffers.shared };
             let normed = self.input(Buffer::Normed);
             let (stages, input, output) = match half {
-                Part::Down => (DOWN, Input { address: hidden, norm: 0, kind: InputKind::Branches, ..normed }, output),
-                _ if ffn.gate.format == ffn.up.format => (GATE_AND_UP, normed, hidden),
+                Part::Down => {
+                    (&[DOWN][..], Input { address: hidden, norm: 0, kind: InputKind::Branches, ..normed }, output)
+                }
+                _ if ffn.gate.format == ffn.up.format => (&[GATE_AND_UP][..], normed, hidden),
                 _ => (GATE_THEN_UP, normed, hidden),
             };
             let branches = |job: &Job| job.expert.map(|expert| self.routing.routes.routed_to(expert).1.to_vec());
@@ -113,13 +115,13 @@ impl Gpu {
         if fits && is_resident {
             let all = experts.iter().chain([shared.filter(|_| has_shared).unwrap_or(like)]);
             let halves =
-                GATE_AND_UP.iter().chain(DOWN).flat_map(|&(matrices, _)| all.clone().map(move |ffn| (ffn, matrices)));
+                [GATE_AND_UP, DOWN].into_iter().flat_map(|(matrices, _)| all.clone().map(move |ffn| (ffn, matrices)));
             let tiles =
                 halves.map(|(ffn, matrices)| Ok(self.pair(ffn, matrices)?.tile(0, 1))).collect::<Result<Vec<_>>>()?;
             // Kernels read the table before they await their inputs, so it is sent at once, even in a rehearsal.
             self.queue.upload_now(&tiles, address)?;
         }
-        let table = fits.then(|| Arc::new(Table { address, like: like.clone(), has_shared, can_fuse }));
+        let table = fits.then(|| Arc::new(Table { address, like: like.clone(), has_shared, branches, can_fuse }));
         Ok(self.tables.entry(key).or_insert(table).clone())
     }
 

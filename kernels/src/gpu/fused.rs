@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use super::arguments::{ProductArguments, Tile, after, words};
+use super::experts::{DOWN, GATE_AND_UP};
 use super::inputs::input_macros;
 use super::kernel::Program;
 use super::product::{Product, Role, Then, TileKind, Tiles};
@@ -14,13 +15,9 @@ use crate::grouping::{Job, Part};
 use crate::{Buffer, Combination, Error, Ffn, Result};
 
 impl Gpu {
-    fn branches(&self, table: &Table) -> usize {
-        self.shape.mixture.top_k + usize::from(table.has_shared)
-    }
-
     /// [`Gpu::fused_down`] must follow.
     pub(super) fn start_fused(&mut self, table: Arc<Table>) {
-        let downs = vec![Tile::default(); if table.address == 0 { self.branches(&table) } else { 0 }];
+        let downs = vec![Tile::default(); if table.address == 0 { table.branches } else { 0 }];
         self.fused = Some(Fused { table, downs });
     }
 
@@ -39,7 +36,7 @@ impl Gpu {
             forecaster.ask_for(&mut self.queue, [gate?, up?, down?]);
         }
         self.run_shared(unlike, Part::GateUp)?;
-        self.gate_up(&table, Tiles::Picked { table: table.address, count: self.branches(&table) })?;
+        self.gate_up(&table, Tiles::Picked { table: table.address, count: table.branches })?;
         self.run_shared(unlike, Part::Down)?;
         self.start_fused(table);
         Ok(())
@@ -62,10 +59,10 @@ impl Gpu {
             };
             for branch in branches.iter().map(|&branch| branch as usize) {
                 if job.part != Part::Down {
-                    gates.push(self.pair(job.ffn, [0, 1])?.tile(branch, 1));
+                    gates.push(self.pair(job.ffn, GATE_AND_UP.0)?.tile(branch, 1));
                 }
                 if job.part != Part::GateUp {
-                    fused.downs[branch] = self.pair(job.ffn, [2, 2])?.tile(branch, 1);
+                    fused.downs[branch] = self.pair(job.ffn, DOWN.0)?.tile(branch, 1);
                 }
             }
         }
@@ -86,7 +83,7 @@ impl Gpu {
         let mixture = self.shape.mixture;
         let hidden = self.shape.hidden;
         let down = &table.like.down;
-        let branches = self.branches(&table);
+        let branches = table.branches;
         let form = self.form(down.format);
         let length = branches * mixture.width;
         let tiling = Tiling::down(branches, down, self.traits.units, self.ring(down, form, length, 1));
@@ -107,7 +104,7 @@ impl Gpu {
             routed_output: self.buffers.routed.output,
             shared_gate: self.shared_gates(combination),
             expert_scales: self.address_of(combination.expert_scales)?,
-            shared_output: if combination.shared && !table.has_shared { self.buffers.shared.output } else { 0 },
+            shared_output: if combination.shared && !table.has_shared { self.shared_output } else { 0 },
             ..ProductArguments::default()
         };
         if downs.iter().zip(0..).any(|(tile, branch)| tile.weights == 0 && !helped.contains(&branch)) {

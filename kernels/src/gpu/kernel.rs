@@ -35,7 +35,7 @@ programs! {
     ProductInteger = "formats.h" "inputs.h" "tile.h" "product.h" "product_integer.cu";
     ProductSimdgroup = "formats.h" "inputs.h" "tile.h" "product.h" "product_simdgroup.cu";
     List = "tile.h" "list.cu";
-    Largest = "largest.cu";
+    Sample = "draw.cu";
     Down = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "down.cu";
     Route = "routing.h" "route.cu";
     Combine = "combine.cu";

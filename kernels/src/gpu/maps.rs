@@ -31,23 +31,25 @@ impl Gpu {
         Ok(Operand { values: self.start_of(view)?, stride, step, runs, len })
     }
 
-    fn launch_map(&mut self, map: Map, tokens: usize, arguments: MapArguments) -> Result<()> {
+    fn launch_map(&mut self, map: Map, gate: Option<Map>, tokens: usize, arguments: MapArguments) -> Result<()> {
         // A sum over a run needs all of it in one team.
         let sums = matches!(map, Map::Norm(_) | Map::Unit | Map::Match(_));
         let len = arguments.from.len as usize;
         let lanes = if len <= 8 * 32 { 32 } else { THREADS };
         let per_lane = if sums || self.batch.is_prefill { PER_LANE } else { 1 };
         let slices = if sums { 1 } else { len.div_ceil(per_lane * lanes) };
-        let macros = [("MAP", number(map)), ("LANES", lanes), ("SLICE", per_lane * lanes)];
+        let macros =
+            [("MAP", number(map)), ("GATE", gate.map_or(0, number)), ("LANES", lanes), ("SLICE", per_lane * lanes)];
         let grid = [tokens, (arguments.to.runs as usize).div_ceil(THREADS / lanes), slices];
         self.queue.launch(Kernel::new(Program::Map, THREADS).with(&macros), grid, arguments)
     }
 
-    pub(super) fn run_map(&mut self, map: Map, from: View, to: View) -> Result<()> {
-        map.check(from, to, |buffer| self.widths[buffer as usize])?;
+    /// A `gate` may follow a norm.
+    pub(super) fn run_map(&mut self, map: Map, gate: Option<Map>, from: View, to: View) -> Result<()> {
+        gate.iter().chain([&map]).try_for_each(|map| map.check(from, to, |buffer| self.widths[buffer as usize]))?;
         let mut arguments =
             MapArguments { to: self.operand(to)?, from: self.operand(from)?, ..MapArguments::default() };
-        arguments.gates = self.operand(map.gates().unwrap_or(from))?;
+        arguments.gates = self.operand(gate.unwrap_or(map).gates().unwrap_or(from))?;
         match map {
             Map::Norm(Some(weights)) => {
                 arguments.weights = self.address(weights)?;
@@ -61,7 +63,7 @@ impl Gpu {
         if to.buffer == Buffer::Normed {
             self.renew_normed(0);
         }
-        self.launch_map(map, self.batch.tokens(), arguments)
+        self.launch_map(map, gate, self.batch.tokens(), arguments)
     }
 
     /// Brings the wanted rows together. Blocks run in any order, so the rows go by way of another buffer.
@@ -73,7 +75,12 @@ impl Gpu {
         let rows = self.operand(view.buffer.rows(view.stride))?;
         let apart = Operand { values: self.buffers.converted, ..rows };
         let plain = MapArguments { gates: rows, ..MapArguments::default() };
-        self.launch_map(Map::Copy, wanted, MapArguments { from: rows, to: apart, tokens: self.step.wanted, ..plain })?;
-        self.launch_map(Map::Copy, wanted, MapArguments { from: apart, to: rows, ..plain })
+        self.launch_map(
+            Map::Copy,
+            None,
+            wanted,
+            MapArguments { from: rows, to: apart, tokens: self.step.wanted, ..plain },
+        )?;
+        self.launch_map(Map::Copy, None, wanted, MapArguments { from: apart, to: rows, ..plain })
     }
 }

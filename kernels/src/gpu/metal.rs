@@ -18,7 +18,7 @@ use objc2_metal::{
 
 use super::driver::{Address, Driver, Launch, Room, Traits};
 use crate::parallel::in_parallel;
-use crate::{Device, Error, Matrix, Memory, Result};
+use crate::{Bank, Device, Error, Matrix, Memory, Result};
 
 // Without this framework, a program that has no window gets no default device.
 #[link(name = "CoreGraphics", kind = "framework")]
@@ -212,8 +212,8 @@ impl Driver for Metal {
         Ok(addresses)
     }
 
-    fn slots(&mut self, memory: &Arc<Memory>, span: Range<usize>) -> Result<Address> {
-        self.wrap(memory, span, false)
+    fn slots(&mut self, bank: &Bank) -> Result<Vec<Address>> {
+        bank.iter().map(|(memory, span)| self.wrap(memory, span.clone(), false)).collect()
     }
 
     fn free(&mut self, address: Address) {

@@ -97,7 +97,7 @@ impl Gpu {
             .with(&[("TILES", kind as usize), ("THEN", then as usize), ("PER_TOKEN", per_token.into())])
             .with(&[("FORECASTS", forecasts)]);
         // What a streamed step runs beside what depends on which experts have arrived.
-        if overlaps && self.queue.rehearsing && self.is_streaming && may_join(&product) {
+        if overlaps && self.queue.rehearsing && self.queue.is_streaming && may_join(&product) {
             self.queue.launch(kernel.clone().with(&[("BESIDE", (!is_beside).into())]), [0; 3], arguments)?;
         }
         let mut kernel = kernel.with(&[("BESIDE", is_beside.into())]);

@@ -17,7 +17,7 @@ const OUTBOX_BYTES: usize = 8 << 20;
 const EARLY_RUNS: [usize; 4] = [10, 40, 160, 400];
 
 /// Host pages that kernels read or write.
-struct Mailbox {
+struct HostPages {
     memory: Arc<Memory>,
     address: Address,
 }
@@ -28,8 +28,8 @@ pub struct Queue {
     pub recurs: bool,
     /// While this is set, kernels are noted for compiling and nothing runs.
     pub rehearsing: bool,
-    /// Whether [`EARLY_RUNS`] apply. Streaming submits each layer anyway, in lists that recur only if they are left whole.
-    pub starts_early: bool,
+    /// If so, [`EARLY_RUNS`] do not apply: streaming submits each layer anyway, in lists that recur only if they are left whole.
+    pub is_streaming: bool,
     /// The launches so far, rehearsed ones too.
     pub count: usize,
     wait_s: f64,
@@ -42,15 +42,15 @@ pub struct Queue {
     /// Since the last wait: the launches submitted, and the bytes of `outbox` in use.
     submitted: usize,
     sent: usize,
-    outbox: Mailbox,
-    inbox: Mailbox,
+    outbox: HostPages,
+    inbox: HostPages,
 }
 
 impl Queue {
     pub fn new(mut driver: Box<dyn Driver>, preamble: String, inbox_bytes: usize) -> Result<Queue> {
         let mut pages = |bytes: usize| {
             let memory = Memory::zeroed(bytes.next_multiple_of(1 << 20))?;
-            driver.share(&memory).map(|address| Mailbox { memory, address })
+            driver.share(&memory).map(|address| HostPages { memory, address })
         };
         Ok(Queue {
             outbox: pages(OUTBOX_BYTES)?,
@@ -59,7 +59,7 @@ impl Queue {
             driver,
             recurs: false,
             rehearsing: false,
-            starts_early: true,
+            is_streaming: false,
             count: 0,
             wait_s: 0.0,
             preamble,
@@ -92,7 +92,7 @@ impl Queue {
         self.launches.push(Launch { kernel, grid: grid.map(|blocks| blocks as u32), threads, arguments });
         self.listed_threads += threads as usize * grid.iter().product::<usize>();
         let is_full = self.listed_threads >= self.most_threads;
-        let is_due = self.starts_early && EARLY_RUNS.contains(&(self.submitted + self.launches.len()));
+        let is_due = !self.is_streaming && EARLY_RUNS.contains(&(self.submitted + self.launches.len()));
         if is_full || is_due { self.submit() } else { Ok(()) }
     }
 
@@ -136,7 +136,7 @@ impl Queue {
     }
 
     /// Puts `bytes` where the next launch can read them, in the host's memory. They must fit the outbox.
-    fn post(&mut self, bytes: &[u8]) -> Result<Address> {
+    pub fn post(&mut self, bytes: &[u8]) -> Result<Address> {
         if self.sent + bytes.len() > OUTBOX_BYTES {
             self.wait()?;
         }

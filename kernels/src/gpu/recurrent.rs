@@ -3,7 +3,7 @@
 use super::arguments::StateArguments;
 use super::kernel::{Kernel, Program};
 use super::state::Gpu;
-use crate::{Buffer, Convolution, DeltaNet, PageKind, Result, View};
+use crate::{Buffer, Convolution, DeltaNet, Error, PageKind, Result, View};
 
 const THREADS: usize = 128;
 /// The tokens that a block convolves.
@@ -24,10 +24,24 @@ impl Gpu {
         Ok(())
     }
 
-    pub(super) fn convolution(&mut self, convolution: Convolution, from: View, to: Buffer) -> Result<()> {
+    pub(super) fn convolution(
+        &mut self,
+        convolution: Convolution,
+        from: View,
+        to: Buffer,
+        units: Option<View>,
+    ) -> Result<()> {
         convolution.check(from, self.pages.bytes[PageKind::State as usize] / size_of::<f32>())?;
         let Convolution { shape, weights, place } = convolution;
-        let kernel = Kernel::new(Program::Convolve, THREADS).with(&[
+        // A block then has one run.
+        let threads = units.map_or(THREADS, |units| units.len);
+        if units.is_some_and(|units| {
+            !threads.is_multiple_of(32) || !shape.channels.is_multiple_of(threads) || units.column > 0
+        }) {
+            return Err(Error("a delta net's heads must be a multiple of 32 on a GPU".into()));
+        }
+        let kernel = Kernel::new(Program::Convolve, threads).with(&[
+            ("UNITS", units.map_or(0, |units| units.runs)),
             ("CHANNELS", shape.channels),
             ("TAPS", shape.taps),
             ("DILATION", shape.dilation),
@@ -42,7 +56,7 @@ impl Gpu {
             place: place as u64,
             ..StateArguments::default()
         };
-        self.for_stretches(kernel, arguments, |tokens| [shape.channels.div_ceil(THREADS), tokens.div_ceil(SLICE)])
+        self.for_stretches(kernel, arguments, |tokens| [shape.channels.div_ceil(threads), tokens.div_ceil(SLICE)])
     }
 
     pub(super) fn delta_rule(&mut self, layer: usize, net: &DeltaNet) -> Result<()> {

@@ -124,7 +124,9 @@ pub struct Table {
     pub like: Ffn,
     /// Whether the shared expert has the same formats and shape, and so runs with the others.
     pub has_shared: bool,
-    /// Whether one token's branches fit the fused kernels.
+    /// Of one token, with such a shared expert's.
+    pub branches: usize,
+    /// Whether they fit the fused kernels.
     pub can_fuse: bool,
 }
 
@@ -163,7 +165,6 @@ pub struct Gpu {
     /// Where the shared expert has left its rows.
     pub shared_output: Address,
     pub ran: Ran,
-    pub is_streaming: bool,
     pub help: Option<Help>,
     /// What was last read.
     pub values: Vec<f32>,
@@ -200,7 +201,6 @@ impl Gpu {
             fused: None,
             shared_output: 0,
             ran: Ran::default(),
-            is_streaming: false,
             help: None,
             values: Vec::new(),
             winners: Winners::default(),

@@ -1,11 +1,10 @@
 //! Where the GPU finds each matrix.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::driver::{Address, Driver};
-use crate::{Error, Matrix, Memory, Result};
+use crate::{Bank, Error, Matrix, Memory, Result};
 
 struct Region {
     bytes: usize,
@@ -18,8 +17,8 @@ struct Region {
 pub struct Weights {
     /// By the host address of their first byte.
     regions: BTreeMap<usize, Region>,
-    /// Those of them that are slots.
-    slots: Vec<usize>,
+    /// The host addresses of each bank's regions.
+    banks: BTreeSet<Vec<usize>>,
     /// Kept weights that the GPU does not have yet. They are placed together, which wastes no memory on rounding.
     pub unplaced: Vec<Matrix>,
 }
@@ -37,18 +36,27 @@ impl Weights {
         Ok(())
     }
 
-    pub fn add_slots(&mut self, driver: &mut dyn Driver, memory: &Arc<Memory>, span: Range<usize>) -> Result<()> {
-        let start = memory.raw().as_ptr().addr() + span.start;
-        let region = Region { bytes: span.len(), address: driver.slots(memory, span)?, _memory: memory.clone() };
-        self.regions.insert(start, region);
-        self.slots.push(start);
-        Ok(())
+    /// Frees the banks that are not among `banks`.
+    pub fn keep_only(&mut self, driver: &mut dyn Driver, banks: &[Bank]) {
+        let kept = BTreeSet::from_iter(banks.iter().map(starts));
+        for start in self.banks.extract_if(.., |bank| !kept.contains(bank)).flatten() {
+            self.regions.remove(&start).inspect(|region| driver.free(region.address));
+        }
     }
 
-    pub fn free_slots(&mut self, driver: &mut dyn Driver) {
-        for region in self.slots.drain(..).filter_map(|start| self.regions.remove(&start)) {
-            driver.free(region.address);
+    /// Takes those of `banks` that are new.
+    pub fn add_banks(&mut self, driver: &mut dyn Driver, banks: &[Bank]) -> Result<()> {
+        for bank in banks {
+            let starts = starts(bank);
+            if !self.banks.contains(&starts) {
+                for ((memory, span), (address, &start)) in bank.iter().zip(driver.slots(bank)?.into_iter().zip(&starts))
+                {
+                    self.regions.insert(start, Region { bytes: span.len(), address, _memory: memory.clone() });
+                }
+                self.banks.insert(starts);
+            }
         }
+        Ok(())
     }
 
     pub fn address(&self, matrix: &Matrix) -> Result<Address> {
@@ -60,4 +68,8 @@ impl Weights {
             None => Err(Error("the GPU was asked to use weights that it was not given".into())),
         }
     }
+}
+
+fn starts(bank: &Bank) -> Vec<usize> {
+    bank.iter().map(|(memory, span)| memory.raw().as_ptr().addr() + span.start).collect()
 }

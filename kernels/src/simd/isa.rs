@@ -88,3 +88,11 @@ macro_rules! with_simd {
     };
 }
 pub(crate) use with_simd;
+
+impl Isa {
+    /// Runs `work` with these instructions enabled, so that its loops are vectorized. It must be `#[inline(always)]`.
+    #[inline(always)]
+    pub fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        with_simd!(self, _ => work())
+    }
+}

@@ -72,9 +72,8 @@ impl Operations {
                     let convolution =
                         Convolution { shape: delta.convolution(), weights: Some(&self.net.convolution), place };
                     let channels = convolution.shape.channels;
-                    backend.convolve(convolution, qkv.columns(0, channels), Buffer::Wide)?;
                     let heads = Buffer::Wide.rows(channels).columns(0, 2 * delta.key_width()).split(delta.head_size);
-                    backend.map(Map::Unit, heads, heads)?;
+                    backend.convolve_to_units(convolution, qkv.columns(0, channels), heads)?;
                     backend.recur(layer, &self.net)?;
                     outputs.push(("delta-net", backend.read(Buffer::Attended, mixer.attended_width())?.to_vec()));
                 }

@@ -247,8 +247,11 @@ impl Sample {
         outputs.push(("router", picks.collect()));
         outputs.push(("ffn", backend.read(to, self.shape.hidden)?.to_vec()));
         backend.normalize(&self.layer.ffn_norm.weights)?;
-        outputs.push(("head", backend.logits(&self.head, rows.clone(), false)?.values.to_vec()));
-        let greedy = backend.logits(&self.head, rows, true)?.values.chunks(self.head.rows);
+        outputs.push(("head", backend.logits(&self.head, rows.clone(), &[])?.values.to_vec()));
+        let greedy = backend
+            .logits(&self.head, rows.clone(), &vec![Some(crate::Draw::default()); rows.len()])?
+            .values
+            .chunks(self.head.rows);
         outputs.push(("greedy", greedy.map(|row| row.iter().copied().fold(f32::MIN, f32::max)).collect()));
         Ok(())
     }

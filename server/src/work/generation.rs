@@ -2,7 +2,7 @@
 
 use llguidance::Matcher;
 use particle_engine::parse::{Parser, Piece};
-use particle_engine::{Candidates, Sampler, StopStrings, TextStream};
+use particle_engine::{Candidates, Draw, Output, Sampler, StopStrings, TextStream};
 
 use crate::failure::{Failure, Outcome};
 use crate::served::Served;
@@ -39,21 +39,24 @@ impl Generation {
         Generation { sampler, stops, ignores_ends, markup, stream, is_first: true, calls: 0, has_ended: false }
     }
 
-    /// Whether only the largest logit matters.
-    pub fn is_greedy(&self) -> bool {
-        self.sampler.is_greedy() && self.markup.as_ref().is_none_or(|markup| markup.grammar.is_none())
+    /// The next draw, unless it needs the logits on the host.
+    pub fn next_draw(&self) -> Option<Draw> {
+        self.sampler.next_draw().filter(|_| self.markup.as_ref().is_none_or(|markup| markup.grammar.is_none()))
     }
 
     pub fn has_ended(&self) -> bool {
         self.has_ended
     }
 
-    pub fn draw(&mut self, logits: &[f32], served: &Served, candidates: &mut Candidates) -> Outcome<u32> {
+    pub fn draw(&mut self, output: &Output, served: &Served, candidates: &mut Candidates) -> Outcome<u32> {
         let too_hard = |_| Failure::field("response_format", "the schema is too complex to be enforced on this reply");
         let mut grammar = self.markup.as_mut().and_then(|markup| markup.grammar.as_mut());
         let mask = grammar.as_mut().map(|grammar| grammar.compute_mask_or_eos()).transpose().map_err(too_hard)?;
         let mask = mask.as_ref().map(|mask| mask.as_slice());
-        let token = self.sampler.sample_among(logits, mask, candidates).map_err(Failure::internal)?;
+        let token = match output.drawn.inspect(|_| self.sampler.skip_draw()) {
+            Some(token) => token,
+            None => self.sampler.sample_among(output.logits, mask, candidates).map_err(Failure::internal)?,
+        };
         self.has_ended = served.ends.contains(&token) && (grammar.is_some() || !self.ignores_ends);
         if let Some(grammar) = grammar.filter(|_| !self.has_ended) {
             grammar.consume_token(token).map_err(too_hard)?;

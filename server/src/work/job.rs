@@ -105,7 +105,8 @@ impl Job {
             tokens,
             phase: if start < self.usage.prompt { Phase::Prefill } else { Phase::Decode },
             logits,
-            greedy: start >= self.usage.prompt && self.logprobs.is_none() && self.generation.is_greedy(),
+            greedy: false,
+            draw: self.generation.next_draw().filter(|_| start >= self.usage.prompt && self.logprobs.is_none()),
             retractable: (logits <= 1 && (start..end).contains(&checkpoint)).then(|| end - checkpoint),
         }
     }
@@ -127,7 +128,7 @@ impl Job {
 
     fn advance(
         &mut self,
-        &Output { position, logits, .. }: &Output,
+        output @ &Output { position, logits, .. }: &Output,
         served: &Served,
         candidates: &mut Candidates,
         metrics: &SharedMetrics,
@@ -144,7 +145,7 @@ impl Job {
             self.send(Event::Prompt(self.tokens.clone(), scores));
         }
         if self.max_new > 0 {
-            let token = self.generation.draw(logits, served, candidates)?;
+            let token = self.generation.draw(output, served, candidates)?;
             let pieces = self.generation.spell(token, served);
             self.count(token, metrics);
             self.send(Event::Token(pieces, score(token, candidates)?));

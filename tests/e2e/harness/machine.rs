@@ -41,7 +41,7 @@ fn doctor_sets_a_model_beside_the_machines_limits() {
 fn cache_sim_gives_the_live_counts_and_no_policy_beats_the_optimum() {
     let lab = Lab::new();
     let bench = "bench --json --model synth:tiny --prompt-tokens 12 --decode-tokens 40 --prefetch 0 --trace trace";
-    for policy in ["lfu", "lru", "decayed-lfu"] {
+    for policy in ["lfu", "lru", "decayed-lfu", "learned"] {
         let live = json(&lab, &format!("{bench} --expert-cache-slots 8 --cache-policy {policy}"));
         let replayed = json(
             &lab,
@@ -57,12 +57,10 @@ fn cache_sim_gives_the_live_counts_and_no_policy_beats_the_optimum() {
         assert!((find(policy)["overlapped_tps"].as_f64().unwrap() * bytes / 1e6 - 1.0).abs() < 1e-9);
     }
     assert!(lab.read("out/hit-rate.svg").contains("belady") && lab.read("out/speed.svg").contains("twice"));
-    assert_eq!(lab.read("out/cache-sim.csv").lines().count(), 1 + 2 * 4);
+    assert_eq!(lab.read("out/cache-sim.csv").lines().count(), 1 + 2 * 5);
 
     lab.run("cache-sim trace --disk 1 --out out").refused("--overwrite");
     lab.run("cache-sim trace --disk 1 --compute-ms 1 --slots 5").refused("outside this model's 6 to 16");
     lab.run("cache-sim out/cache-sim.csv").refused("not a routing trace");
-    assert!(
-        lab.run("cache-sim --model synth:tiny --decode-tokens 8 --disk 1").expect(0).stdout.contains("decayed-lfu")
-    );
+    assert!(lab.run("cache-sim --model synth:tiny --decode-tokens 8 --disk 1").expect(0).stdout.contains("learned"));
 }

@@ -9,6 +9,7 @@ use crate::Result;
 use crate::experts::cache::{Content, Load};
 use crate::experts::planner::Row;
 use crate::experts::reader::Priority;
+use crate::experts::source::ExpertId;
 use crate::metrics::Recorder;
 
 /// An upload cannot be taken back, so a guess starts only if a GPU's bus has less work than about a layer's time, and a
@@ -63,18 +64,47 @@ impl Store {
         early: &[Pick],
         recorder: &mut Recorder,
     ) -> Result<()> {
-        self.postponed.push_back(Question { layer, ahead, rows: rows.to_vec(), early: early.to_vec() });
-        let may_wait = self.has_bus() && rows.len() == 1;
-        if may_wait { Ok(()) } else { self.start_postponed(recorder) }
+        if self.has_bus() && rows.len() == 1 {
+            self.postponed.push_back(Question { layer, ahead, row: rows[0], early: early.to_vec() });
+            return Ok(());
+        }
+        self.ask(layer, ahead, rows, early, recorder)
+    }
+
+    fn ask(&mut self, layer: usize, ahead: usize, rows: &[Row], early: &[Pick], recorder: &mut Recorder) -> Result<()> {
+        let expected = self.planner.predict(layer, ahead, rows, early)?;
+        let priority = if rows.len() > 1 { Priority::Expected } else { Priority::Predicted };
+        self.revise_guesses(layer, &expected, priority, recorder)?;
+        self.withhold(layer, rows);
+        let loads = self.planner.guesses(layer, ahead, rows, &expected);
+        loads.into_iter().try_for_each(|load| self.guess(layer, load, priority, recorder))
     }
 
     pub(super) fn start_postponed(&mut self, recorder: &mut Recorder) -> Result<()> {
-        while let Some(Question { layer, ahead, rows, early }) = self.postponed.pop_front() {
-            let expected = self.planner.predict(layer, ahead, &rows, &early)?;
-            let priority = if rows.len() > 1 { Priority::Expected } else { Priority::Predicted };
-            self.revise_guesses(layer, &expected, priority, recorder)?;
-            for load in self.planner.guesses(layer, ahead, &rows, &expected) {
-                self.guess(layer, load, priority, recorder)?;
+        while let Some(Question { layer, ahead, row, early }) = self.postponed.pop_front() {
+            self.ask(layer, ahead, &[row], &early, recorder)?;
+        }
+        Ok(())
+    }
+
+    /// Reads an expert into an idle slot, and waits for it.
+    pub(super) fn fill(&mut self, layer: usize, load: Load, recorder: &mut Recorder) -> Result<()> {
+        self.planner.cache(layer).contents[load.slot] = Content::Expert(load.expert);
+        let mut outcome = self.start(layer, load, Priority::Demand, recorder);
+        while outcome.is_ok() && self.in_flight > 0 {
+            outcome = self.wait(layer, recorder);
+        }
+        outcome.inspect_err(|_| self.drain(recorder))
+    }
+
+    /// Fills a GPU's slots from the host's memory, which takes a moment. A first prompt needs most experts, so any will do.
+    pub(super) fn stock_gpu(&mut self) -> Result<()> {
+        let mut recorder = Recorder::new();
+        for layer in self.model.routed_layers() {
+            for slot in 0..self.layer(layer).slots.len() {
+                if self.copies.as_ref().is_some_and(|copies| copies.uploads.holds(ExpertId { layer, expert: slot })) {
+                    self.fill(layer, Load { expert: slot, slot }, &mut recorder)?;
+                }
             }
         }
         Ok(())

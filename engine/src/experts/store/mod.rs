@@ -3,6 +3,7 @@
 //! Only the runner's thread changes any state. Read workers get a span of a slot and hand it back, and a slot is
 //! given to a new expert only when no read into it is pending and no kernel still needs it.
 
+mod claims;
 mod guesses;
 mod lending;
 
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use particle_kernels::grouping::{Job, Part};
 use particle_kernels::routing::Routes;
-use particle_kernels::{Backend, Ffn, Memory, Pick, Shape};
+use particle_kernels::{Backend, Ffn, Memory, Pick, Routed, Shape};
 
 use crate::experts::cache::Load;
 use crate::experts::copies::Copies;
@@ -27,6 +28,7 @@ use crate::experts::uploads::Uploads;
 use crate::metrics::Recorder;
 use crate::settings::Io;
 use crate::{Error, Model, Result, Settings};
+use claims::Claims;
 
 /// How often a wait for the disk looks at the cancel flag.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -36,6 +38,8 @@ const PATIENCE: Duration = Duration::from_millis(20);
 pub struct Room {
     /// In each layer.
     pub slots: usize,
+    /// Whether they are in a GPU's own memory.
+    pub is_mirrored: bool,
     /// For experts in the host's memory, behind a GPU's slots.
     pub pinned_bytes: usize,
 }
@@ -51,7 +55,7 @@ struct Needed {
 struct Question {
     layer: usize,
     ahead: usize,
-    rows: Vec<Row>,
+    row: Row,
     early: Vec<Pick>,
 }
 
@@ -65,6 +69,7 @@ pub struct Store {
     /// If the slots are in a GPU's own memory.
     copies: Option<Copies>,
     hybrid: Option<Hybrid>,
+    claims: Claims,
     deferred: bool,
     in_slots: Vec<Needed>,
     waiting: VecDeque<Needed>,
@@ -83,22 +88,27 @@ impl Store {
         room: Room,
         backend: &mut dyn Backend,
     ) -> Result<Store> {
-        let layers = (model.routed_layers().zip(model.weights.routed()))
-            .map(|(layer, routed)| LayerSlots::new(layer, room.slots, Placement::slot_bytes(&model, &routed.experts)))
-            .collect::<Result<Vec<_>>>()?;
-        let bus = backend.keep_slots(&Vec::from_iter(layers.iter().map(|slots| slots.memory.clone())))?;
+        let new_slots = |(layer, routed): (usize, &Routed)| {
+            LayerSlots::new(layer, room.slots, Placement::slot_bytes(&model, &routed.experts), room.is_mirrored)
+        };
+        let layers = model.routed_layers().zip(model.weights.routed()).map(new_slots).collect::<Result<Vec<_>>>()?;
+        let whole = |slots: &LayerSlots| vec![(slots.memory.clone(), 0..room.slots * slots.slot_bytes)];
+        let banks =
+            if room.is_mirrored { lending::by_slot(&layers, room.slots) } else { layers.iter().map(whole).collect() };
+        let bus = backend.keep_slots(&banks)?;
         // First, as it needs a little pinned memory, and the experts take all that the system gives.
         let hybrid =
             if bus.is_some() && room.pinned_bytes > 0 { Hybrid::new(&model, settings, backend)? } else { None };
         let uploads = bus.map(|bus| Uploads::new(&model, settings, source.clone(), bus, room.pinned_bytes));
         let uploads = uploads.transpose()?.map(Arc::new);
         let source = uploads.clone().map_or(source, |uploads| uploads);
-        Ok(Store {
+        let mut store = Store {
             layers,
             reader: Reader::new(&source, settings.ssd_read_workers.0 * (1 + settings.copies().count()))?,
             planner: Planner::new(settings, model.routed_layers(), shape.mixture, room.slots)?,
             copies: uploads.map(Copies::new),
             hybrid,
+            claims: Claims::default(),
             deferred: settings.deferred_decode,
             in_slots: Vec::new(),
             waiting: VecDeque::new(),
@@ -107,7 +117,11 @@ impl Store {
             in_flight: 0,
             model,
             source,
-        })
+        };
+        if settings.prefetch.0 > 0 && settings.deferred_decode {
+            store.stock_gpu()?;
+        }
+        Ok(store)
     }
 
     /// The memory of each layer's slots.
@@ -164,6 +178,7 @@ impl Store {
             self.copies.as_mut().and_then(Copies::poll).or_else(|| self.reader.wait(std::mem::take(&mut patience)))
         {
             self.in_flight -= 1;
+            self.claims.note(&done);
             self.layer(done.read.id.layer).settle(&done.read, done.outcome.is_ok());
             recorder.read(done.outcome?, done.read.id.layer, done.read.extent.bytes.len(), done.worker, done.times);
         }
@@ -193,6 +208,7 @@ impl Store {
         self.settle()?;
         self.collect(Duration::ZERO, recorder)?;
         self.revise_guesses(layer, &routes.experts(), Priority::Demand, recorder)?;
+        self.withhold(layer, rows);
         let schedule = self.planner.request_but(layer, rows, routes, |cache, needed| {
             if let Some((hybrid, copies)) = self.hybrid.as_mut().zip(self.copies.as_ref()) {
                 let picked = needed.to_vec();
@@ -284,13 +300,19 @@ impl Store {
     }
 
     /// Waits for the CPU's share of the last layer, and fails if that did.
-    pub fn settle(&mut self) -> Result<()> {
+    fn settle(&mut self) -> Result<()> {
         self.hybrid.iter_mut().try_for_each(Hybrid::settle)
+    }
+
+    pub fn end_batch(&mut self) -> Result<()> {
+        self.stop_withholding();
+        self.settle()
     }
 
     /// Drops queued reads and waits for those in flight. Afterwards every slot holds a whole expert or none.
     pub fn drain(&mut self, recorder: &mut Recorder) {
         let _ = self.settle();
+        self.stop_withholding();
         self.picked.clear();
         for read in self.reader.take_back(|_| true) {
             self.withdraw(read.id.layer, &[read]);

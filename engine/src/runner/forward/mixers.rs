@@ -117,17 +117,11 @@ fn delta_net(pass: &mut Pass, net: &DeltaNet) -> Step {
     let place = pass.shape.state_place(pass.layer).convolution;
     let convolution = Convolution { shape: shape.convolution(), weights: Some(&net.convolution), place };
     let channels = convolution.shape.channels;
-    pass.backend.convolve(convolution, qkv.columns(0, channels), Wide)?;
     let queries_and_keys = Wide.rows(channels).columns(0, 2 * shape.key_width()).split(size);
-    pass.backend.map(Map::Unit, queries_and_keys, queries_and_keys)?;
+    pass.backend.convolve_to_units(convolution, qkv.columns(0, channels), queries_and_keys)?;
     pass.backend.recur(pass.layer, net)?;
 
-    let results = Attended.rows(shape.value_width());
-    let gates = qkv.columns(channels, shape.value_width());
-    pass.normalize(results.split(size), Some(&net.norm))?;
-    pass.backend.map(
-        if net.has_sigmoid_gate { Map::SigmoidGate(gates) } else { Map::SiluGate(gates) },
-        results,
-        results,
-    )
+    let gates = qkv.columns(channels, shape.value_width()).split(size);
+    let gate = if net.has_sigmoid_gate { Map::SigmoidGate(gates) } else { Map::SiluGate(gates) };
+    pass.backend.normalize_and_gate(&net.norm, gate, Attended.rows(shape.value_width()).split(size))
 }

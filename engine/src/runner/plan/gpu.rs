@@ -14,6 +14,8 @@ use crate::{Error, Model, Result, Settings, Size, tier};
 const DRIVER_BYTES: u64 = 640 * MIB;
 /// Tokens in a batch, unless its working memory would pass an eighth of the budget.
 const BATCH: usize = 2048;
+/// A streamed model keeps working memory for this many on CUDA, where borrowing more takes some milliseconds.
+const CUDA_STREAMED_BATCH: usize = 256;
 const LEAST: Capacity = Capacity { context: 1, pages: 1, batch: 1 };
 
 /// Lets later processes reuse the GPU kernels that this one compiles.
@@ -99,10 +101,9 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
     let positions = room_positions(model, settings)?;
     let pages = positions.div_ceil(PAGE);
     let unbounded = unbounded.with_pages(gpu::page_bytes(&shape, settings.kv_type), &shape, positions);
-    let scratch = |batch| {
-        gpu::scratch_bytes(&shape, Capacity { context: unbounded.context, pages, batch })
-            + batch as u64 * unbounded.window_bytes_per_token()
-    };
+    let buffers = |batch| gpu::scratch_bytes(&shape, Capacity { context: unbounded.context, pages, batch });
+    let windows = |batch| batch as u64 * unbounded.window_bytes_per_token();
+    let scratch = |batch| buffers(batch) + windows(batch);
     let modest = (0..6).map(|halvings| BATCH >> halvings).find(|&batch| scratch(batch) <= budget / 8);
     let batch = batch(model, settings, modest.unwrap_or(BATCH >> 5))?;
     let Plan { kv_cache, page_bytes, .. } = unbounded;
@@ -118,18 +119,24 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
     };
 
     if plan.slot_bytes > 0 && (plan.slots.is_some() || plan.total() > budget) {
-        // Metal's slots are the host's own pages, which a prompt can borrow as it does on the CPU.
-        let borrows = device == Device::Metal && settings.prefill_chunk.is_none();
-        if borrows {
+        // A long prompt borrows slots, as it does on the CPU. On CUDA that would gain nothing for a given number of them.
+        let is_fixed =
+            settings.prefill_chunk.is_some() || device == Device::Cuda && settings.expert_cache_slots.is_some();
+        // CUDA's prompts are short of slots well before they are down to one token's.
+        let lendable = |slots: usize| {
+            slots.saturating_sub(shape.mixture.top_k.max(if device == Device::Cuda { slots / 3 } else { 0 }))
+        };
+        if !is_fixed {
+            let least = if device == Device::Cuda { CUDA_STREAMED_BATCH } else { STREAMED_BATCH };
             // Each further token adds no more than the one before, but for rounding.
-            let per_token = (scratch(2 * STREAMED_BATCH) - scratch(STREAMED_BATCH)) / STREAMED_BATCH as u64 + 256;
+            let per_token = (buffers(2 * least) - buffers(least)) / least as u64 + 256;
             // Where slots take all that is left, they are enough for a batch. A given number of them may not be.
-            let lendable = |slots: usize| {
-                slots.min(shape.mixture.experts).saturating_sub(shape.mixture.top_k) as u64 * plan.slot_bytes
-            };
-            let borrowed = settings.expert_cache_slots.map_or(batch, |slots| (lendable(slots.0) / per_token) as usize);
-            let own_batch = batch.saturating_sub(borrowed).max(batch.min(STREAMED_BATCH));
-            plan = Plan { own_batch, scratch: scratch(own_batch), scratch_per_token: per_token, ..plan };
+            let borrowed =
+                |slots: usize| lendable(slots.min(shape.mixture.experts)) as u64 * plan.slot_bytes / per_token;
+            let borrowed = settings.expert_cache_slots.map_or(batch, |slots| borrowed(slots.0) as usize);
+            let own_batch = batch.saturating_sub(borrowed).max(batch.min(least));
+            plan =
+                Plan { own_batch, scratch: buffers(own_batch) + windows(batch), scratch_per_token: per_token, ..plan };
         }
         // CUDA and its compiler take about as much of the host's memory as of the GPU's.
         let host_overhead = unbounded.overhead + if room.is_host_memory { 0 } else { DRIVER_BYTES };
@@ -143,9 +150,10 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
         let all = shape.mixture.experts as u64 * plan.slot_bytes;
         let pinned = if room.is_host_memory || has_tier { 0 } else { all.min(spare_host) };
         plan = Plan { slots: Some(slots), experts: slots as u64 * plan.slot_bytes, pinned, ..plan };
-        if borrows {
-            plan.batch = super::cpu::batch(model, settings, LARGEST_BATCH)?;
-            plan.batch = plan.batch_with(slots - shape.mixture.top_k);
+        if !is_fixed {
+            // A GPU keeps the pages that a batch's windows have taken, so those cannot be borrowed.
+            plan.batch = if windows(1) == 0 { super::cpu::batch(model, settings, LARGEST_BATCH)? } else { batch };
+            plan.batch = plan.batch_with(lendable(slots));
         }
     }
     if let Some(spare) = budget.checked_sub(plan.total()) {

@@ -2,10 +2,12 @@
 
 use std::cmp::Ordering;
 
+use particle_kernels::draw::Weights;
+
 /// Logits are scanned in runs of this many, which the compiler turns into vector instructions.
 const RUN: usize = 32;
 
-/// A token with its logit, and later its unnormalised probability.
+/// A token with its logit.
 #[derive(Clone, Copy)]
 pub(super) struct Candidate {
     pub id: u32,
@@ -13,11 +15,8 @@ pub(super) struct Candidate {
 }
 
 fn likelier_first(a: &Candidate, b: &Candidate) -> Ordering {
-    b.score.total_cmp(&a.score).then(a.id.cmp(&b.id))
-}
-
-pub(super) fn mass(candidates: &[Candidate]) -> f64 {
-    candidates.iter().map(|candidate| f64::from(candidate.score)).sum()
+    // Adding 0 makes the two zeros equal.
+    (b.score + 0.0).total_cmp(&(a.score + 0.0)).then(a.id.cmp(&b.id))
 }
 
 /// Working memory as large as the vocabulary, which any number of samplers can share.
@@ -28,6 +27,7 @@ pub struct Candidates {
     ranked: Vec<Candidate>,
     /// A row after penalties and masks.
     pub(super) adjusted: Vec<f32>,
+    pub(super) weights: Weights,
 }
 
 impl Candidates {
@@ -60,26 +60,7 @@ impl Candidates {
     fn keep_count(&mut self, count: usize) -> f32 {
         self.ranked.clone_from(&self.kept);
         let last = *self.ranked.select_nth_unstable_by(count - 1, likelier_first).1;
-        self.keep_through(last);
-        last.score
-    }
-
-    /// Keeps the fewest candidates whose scores reach `wanted`, by bisecting on rank.
-    pub(super) fn keep_mass(&mut self, mut wanted: f64) {
-        self.ranked.clone_from(&self.kept);
-        let mut undecided = &mut self.ranked[..];
-        while undecided.len() > 1 {
-            let half = undecided.len() / 2;
-            undecided.select_nth_unstable_by(half, likelier_first);
-            let (likelier, rest) = undecided.split_at_mut(half);
-            let held = mass(likelier);
-            (undecided, wanted) = if held >= wanted { (likelier, wanted) } else { (rest, wanted - held) };
-        }
-        let last = undecided[0];
-        self.keep_through(last);
-    }
-
-    fn keep_through(&mut self, last: Candidate) {
         self.kept.retain(|candidate| likelier_first(candidate, &last).is_le());
+        last.score
     }
 }

@@ -1,6 +1,5 @@
 //! Log-probabilities from a row of logits, as the model gives them: before penalties and temperature.
 
-use particle_kernels::simd::Simd;
 use particle_kernels::{Isa, math};
 
 use super::candidates::Candidates;
@@ -32,20 +31,8 @@ impl Logprobs {
 
 /// The sum of `e^(logit - largest)`. Every instruction set gives the same bits.
 fn sum_of_exps(logits: &[f32], largest: f32) -> f64 {
-    match Isa::best() {
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(simd) => sum_with(simd, logits, largest),
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx512(simd) => sum_with(simd, logits, largest),
-        #[cfg(target_arch = "aarch64")]
-        Isa::Neon(simd) => sum_with(simd, logits, largest),
-        Isa::Scalar(simd) => sum_with(simd, logits, largest),
-    }
-}
-
-fn sum_with(simd: impl Simd, logits: &[f32], largest: f32) -> f64 {
     const BLOCK: usize = 512;
-    simd.enable(
+    Isa::best().enable(
         #[inline(always)]
         || {
             let mut exps = [0.0; BLOCK];

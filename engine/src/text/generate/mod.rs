@@ -130,7 +130,7 @@ impl Generator {
                 }
             }
             let Some(spare) = (prompt.len() + limit - 1).checked_sub(all.len()) else { break at_limit };
-            // Guesses would change the cache, and through a route policy or the CPU's share the tokens.
+            // Guesses would change the cache, and through a route policy the tokens.
             let guesses =
                 if self.speculate && !self.session.settings().steers() { speculator.guess(&all) } else { &[] };
             let usable = guesses.iter().take(spare).take_while(|&&token| !self.tokenizer.is_end(token)).count();
@@ -186,8 +186,10 @@ impl Generator {
     /// Feeds `last` and the `guesses` after it, and draws tokens for as long as they confirm the guesses. Logits do
     /// not depend on the batch, and nothing is drawn after a wrong guess, so plain steps would draw the same.
     fn step(&mut self, last: u32, guesses: &[u32]) -> Result<Vec<u32>> {
-        if guesses.is_empty() && self.sampler.is_greedy() {
-            return Ok(vec![self.sampler.sample(self.session.feed_greedy(last)?)?]);
+        if guesses.is_empty() {
+            let output = self.session.feed_for_draw(last, self.sampler.next_draw())?;
+            let drawn = output.drawn.inspect(|_| self.sampler.skip_draw());
+            return Ok(vec![drawn.map_or_else(|| self.sampler.sample(output.logits), Ok)?]);
         }
         let held = self.session.tokens().len();
         let mut drawn = Vec::new();

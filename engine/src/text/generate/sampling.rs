@@ -1,9 +1,10 @@
 //! Choosing the next token from a row of logits.
 
+use particle_kernels::{Draw, Isa};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use super::candidates::{Candidate, Candidates, mass};
+use super::candidates::Candidates;
 use super::penalties::{Adjustments, Penalties};
 use crate::{Error, Result};
 
@@ -81,6 +82,22 @@ impl Sampler {
         self.sampling.temperature == 0.0 && self.adjustments.is_none()
     }
 
+    /// The next draw, for a GPU to make, unless the logits must be adjusted first. It stays the next until it is skipped.
+    pub fn next_draw(&self) -> Option<Draw> {
+        self.adjustments.is_none().then(|| self.peek())
+    }
+
+    /// Moves on from a draw that a GPU has made.
+    pub fn skip_draw(&mut self) {
+        self.random.random::<u64>();
+    }
+
+    fn peek(&self) -> Draw {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
+        let top_k = if temperature == 0.0 { 0 } else { top_k.try_into().unwrap_or(0) };
+        Draw { temperature, top_k, top_p, min_p, random: self.random.clone().random() }
+    }
+
     /// Draws a token. A NaN or an infinite best logit is an error, since any choice would hide it.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
         let mut candidates = std::mem::take(&mut self.candidates);
@@ -111,40 +128,19 @@ impl Sampler {
     }
 
     fn draw(&mut self, logits: &[f32], candidates: &mut Candidates) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
+        let draw = self.peek();
         candidates.gather(logits, 1);
         let best = *candidates.kept.first().filter(|best| best.score.is_finite()).ok_or(Error::NotFinite)?;
-        if temperature == 0.0 {
+        self.skip_draw();
+        if draw.is_greedy() {
             return Ok(best.id);
         }
-        if (1..logits.len()).contains(&top_k) {
-            candidates.gather(logits, top_k);
-        } else {
-            candidates.kept.clear();
-            candidates.kept.extend(logits.iter().enumerate().map(|(id, &score)| Candidate { id: id as u32, score }));
+        if !(1..logits.len()).contains(&(draw.top_k as usize)) {
+            return Ok(draw.among(Isa::best(), logits, best.score, &mut candidates.weights) as u32);
         }
-        let mut total = 0.0;
-        for candidate in &mut candidates.kept {
-            candidate.score = ((candidate.score - best.score) / temperature).exp();
-            total += f64::from(candidate.score);
-        }
-        if top_p < 1.0 {
-            // Even all together, those below this hold less than top-p leaves out, so they need no ranking.
-            let floor = ((1.0 - f64::from(top_p)) * total / candidates.kept.len() as f64) as f32;
-            candidates.kept.retain(|candidate| candidate.score >= floor);
-            candidates.keep_mass(f64::from(top_p) * total);
-            total = mass(&candidates.kept);
-        }
-        if min_p > 0.0 {
-            candidates.kept.retain(|candidate| candidate.score >= min_p);
-            total = mass(&candidates.kept);
-        }
-        let mut left = self.random.random::<f64>() * total;
-        let drawn = candidates.kept.iter().find(|candidate| {
-            left -= f64::from(candidate.score);
-            left < 0.0
-        });
-        Ok(drawn.unwrap_or(&best).id)
+        candidates.gather(logits, draw.top_k as usize);
+        let scores = Vec::from_iter(candidates.kept.iter().map(|candidate| candidate.score));
+        Ok(candidates.kept[draw.among(Isa::best(), &scores, best.score, &mut candidates.weights)].id)
     }
 }
 
@@ -155,36 +151,47 @@ mod tests {
 
     use super::*;
 
-    /// The IDs that may be drawn, by sorting the whole row.
-    fn allowed(logits: &[f32], sampling: Sampling) -> Vec<u32> {
-        let mut ids: Vec<u32> = (0..logits.len() as u32).collect();
-        ids.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    /// Each token's chance, by sorting the whole row.
+    fn chances(logits: &[f32], sampling: Sampling) -> Vec<f64> {
+        let mut ids = Vec::from_iter(0..logits.len());
+        ids.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
         ids.truncate(if sampling.top_k == 0 { logits.len() } else { sampling.top_k });
-        let best = logits[ids[0] as usize];
-        let weight = |id: &u32| f64::from(((logits[*id as usize] - best) / sampling.temperature).exp());
-        let mut wanted = f64::from(sampling.top_p) * ids.iter().map(weight).sum::<f64>();
-        ids.retain(|id| (wanted > 0.0, wanted -= weight(id)).0);
-        ids.sort_unstable();
-        ids
+        let weight = |id: usize| f64::from((logits[id] - logits[ids[0]]) / sampling.temperature).exp();
+        let mut wanted = f64::from(sampling.top_p) * ids.iter().copied().map(weight).sum::<f64>();
+        let mut weights = vec![0.0; logits.len()];
+        for &id in &ids {
+            if wanted > 0.0 && weight(id) >= sampling.min_p.into() {
+                weights[id] = weight(id);
+            }
+            wanted -= weight(id);
+        }
+        let total: f64 = weights.iter().sum();
+        weights.iter().map(|weight| weight / total).collect()
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(200) })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(60) })]
 
         #[test]
-        fn selection_equals_sorting(
+        fn draws_have_the_chances_that_sorting_gives(
             steps in prop::collection::vec(-40i8..40, 1..600),
-            (temperature, top_k, top_p) in (0.1f32..3.0, 0usize..80, 0.01f32..0.999),
+            (temperature, top_k, top_p, min_p) in (0.1f32..3.0, 0usize..80, 0.01f32..1.3, -0.5f32..0.9),
         ) {
+            const DRAWS: f64 = 1000.0;
             let logits: Vec<f32> = steps.iter().map(|&step| f32::from(step) / 8.0).collect();
-            let sampling = Sampling { temperature, top_k, top_p, seed: 1, ..Sampling::default() };
+            let top_k = if top_k % 2 == 0 { 0 } else { top_k };
+            let sampling =
+                Sampling { temperature, top_k, top_p: top_p.min(1.0), min_p: min_p.max(0.0), ..Sampling::default() };
             let mut sampler = Sampler::new(sampling).unwrap();
-            let drawn = sampler.sample(&logits).unwrap();
-            let kept: Vec<u32> = sampler.candidates.kept.iter().map(|candidate| candidate.id).collect();
-            prop_assert!(kept.contains(&drawn));
-            prop_assert_eq!(kept, allowed(&logits, sampling));
+            let mut counts = vec![0.0; logits.len()];
+            (0..DRAWS as usize).for_each(|_| counts[sampler.sample(&logits).unwrap() as usize] += 1.0);
+            for (count, chance) in counts.into_iter().zip(chances(&logits, sampling)) {
+                let expected = DRAWS * chance;
+                let leeway = if chance == 0.0 { 0.0 } else { 4.0 + 4.5 * expected.sqrt() };
+                prop_assert!((count - expected).abs() <= leeway, "{count} draws, and {expected} expected");
+            }
             let greedy = Sampler::new(Sampling::default()).unwrap().sample(&logits).unwrap();
-            prop_assert_eq!(vec![greedy], allowed(&logits, Sampling { top_k: 1, ..sampling }));
+            prop_assert_eq!(chances(&logits, Sampling { top_k: 1, ..sampling })[greedy as usize], 1.0);
         }
     }
 

@@ -25,15 +25,15 @@ pub fn traits(architecture: i32, units: usize) -> Traits {
     Traits { device: Device::Cuda, units, shared_bytes: 48 << 10, ring_bytes, tensor_cores, most_threads: usize::MAX }
 }
 
-/// Machine code for compute capability `architecture` (90 for 9.0), from `folder` if it is there.
+/// Code of a `kind`, `CUBIN` or `PTX`, for compute capability `architecture` (90 for 9.0), from `folder` if it is there.
 ///
 /// A file is named after all that its code depends on, and starts with the code's SHA-256. One that is damaged is
 /// compiled again, and a folder that cannot be written only costs time.
-pub fn cached(nvrtc: &Nvrtc, source: &str, architecture: i32, folder: Option<&Path>) -> Result<Vec<u8>> {
-    let compile = || nvrtc.compile(source, &options(architecture));
+pub fn cached(nvrtc: &Nvrtc, source: &str, architecture: i32, kind: &str, folder: Option<&Path>) -> Result<Vec<u8>> {
+    let compile = || nvrtc.compile(source, &options(architecture), kind);
     let Some(folder) = folder else { return compile() };
     let [major, minor] = nvrtc.version;
-    let key = Sha256::digest(format!("{major}.{minor} {:?} {source}", options(architecture)));
+    let key = Sha256::digest(format!("{major}.{minor} {kind} {:?} {source}", options(architecture)));
     let path = folder.join(key[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     let stored = std::fs::read(&path).unwrap_or_default();
     if let Some((_, code)) = stored.split_at_checked(32).filter(|(digest, code)| **digest == Sha256::digest(code)[..]) {

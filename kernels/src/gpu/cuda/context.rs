@@ -40,6 +40,8 @@ pub struct Context {
     pub architecture: i32,
     /// Whether its memory is the host's, as on Jetson and Spark.
     pub is_integrated: bool,
+    /// `CUBIN`, or `PTX` for an older architecture than the GPU's, which the driver then compiles.
+    code: &'static str,
     nvrtc: Nvrtc,
     functions: Mutex<HashMap<String, Function>>,
 }
@@ -49,6 +51,14 @@ pub fn is_present() -> bool {
     // SAFETY: this only tries to load the library. Every other call would panic without it.
     *IS_PRESENT
         .get_or_init(|| unsafe { sys::is_culib_present() } && result::init().is_ok() && result::device::get(0).is_ok())
+}
+
+/// The GPU's `own`, unless the environment asks for the kernels of an older one.
+fn asked_architecture(own: i32) -> Result<i32> {
+    let Ok(text) = std::env::var("PARTICLE_CUDA_ARCH") else { return Ok(own) };
+    // Hopper's code runs on nothing else.
+    let asked = text.parse().ok().filter(|&asked| asked == own || (75..own.min(90)).contains(&asked));
+    asked.ok_or_else(|| Error(format!("PARTICLE_CUDA_ARCH: `{text}` is not 75, 80, 86 or 89, up to this GPU's {own}")))
 }
 
 impl Context {
@@ -71,8 +81,9 @@ impl Context {
         unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
         // SAFETY: the device exists.
         let attribute = |name| unsafe { result::device::get_attribute(device, name) };
-        let architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+        let own = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let architecture = asked_architecture(own)?;
         if version < OLDEST_DRIVER || architecture < 75 {
             return Err(Error("it needs a driver for CUDA 12.8 and compute capability 7.5, or later ones".into()));
         }
@@ -84,6 +95,7 @@ impl Context {
             traits: compiler::traits(architecture, units),
             architecture,
             is_integrated: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+            code: if architecture == own { "CUBIN" } else { "PTX" },
             nvrtc,
             functions: Mutex::default(),
         })
@@ -93,12 +105,11 @@ impl Context {
         let functions = || self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         let new: Vec<_> = sources.iter().filter(|&source| !functions().contains_key(source)).collect();
         let folder = KERNEL_FOLDER.get().map(AsRef::as_ref);
-        for (source, code) in new
-            .iter()
-            .zip(in_parallel(&new, |source| compiler::cached(&self.nvrtc, source, self.architecture, folder))?)
-        {
+        for (source, code) in new.iter().zip(in_parallel(&new, |source| {
+            compiler::cached(&self.nvrtc, source, self.architecture, self.code, folder)
+        })?) {
             let mut function = std::ptr::null_mut();
-            // SAFETY: the code is a whole cubin with one kernel, and its module is never unloaded.
+            // SAFETY: the code is a whole module with one kernel, and its module is never unloaded.
             unsafe {
                 let module = result::module::load_data(code.as_ptr().cast())?;
                 sys::cuModuleEnumerateFunctions(&mut function, 1, module).result()?;

@@ -1,5 +1,6 @@
 //! What a back end has allocated and pinned, and the copies from the host that run beside its kernels.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -7,11 +8,10 @@ use std::time::Duration;
 use cudarc::driver::{result, sys};
 
 use super::context::Context;
-use super::copies::Copies;
-use crate::Bus;
+use super::stream::Stream;
 use crate::gpu::driver::Address;
 use crate::parallel::in_parallel;
-use crate::{Error, Matrix, Memory, Result};
+use crate::{Bank, Bus, Error, Matrix, Memory, Result};
 
 /// `CU_STREAM_PER_THREAD`: a stream of the calling thread's own.
 const THREAD_STREAM: sys::CUstream = std::ptr::without_provenance_mut(2);
@@ -20,12 +20,13 @@ const PIECE: usize = 4 << 20;
 
 #[derive(Default)]
 struct Held {
-    allocations: Vec<Address>,
+    allocations: Vec<Range<Address>>,
     pinned: Vec<Arc<Memory>>,
-    /// The host addresses of some slots, and their copy.
-    mirrors: Vec<(Range<usize>, Address)>,
-    /// Once one has been started.
-    copies: Option<Copies>,
+    /// By the host address of some slots: their size, and their copy.
+    mirrors: BTreeMap<usize, (usize, Address)>,
+    /// For copies that no thread waits for, once one has been started, and the memory that each reads.
+    uploads: Option<Stream>,
+    uploading: VecDeque<Arc<Memory>>,
 }
 
 /// The driver and the read workers share it, so that it is freed only when neither kernels nor copies can use it.
@@ -45,25 +46,41 @@ impl Holdings {
             let free = result::mem_get_info().map_or(0, |(free, _)| free >> 20);
             Error(format!("{}, when asked for {mib} MiB with {free} MiB free; lower `gpu-memory`", Error::from(cause)))
         })?;
-        self.lock().allocations.push(address);
+        self.lock().allocations.push(address..address + bytes as Address);
         Ok(address)
     }
 
-    pub fn mirror(&self, memory: &Memory) -> Result<Address> {
-        let start = memory.raw().as_ptr().addr();
-        let bytes = memory.raw().len();
-        let address = self.allocate(bytes)?;
-        self.lock().mirrors.push((start..start + bytes, address));
-        Ok(address)
+    /// One allocation holds all of a bank, since each is rounded up to 2 MiB.
+    pub fn mirror(&self, bank: &Bank) -> Result<Vec<Address>> {
+        let mut end = self.allocate(bank.iter().map(|(_, span)| span.len()).sum())?;
+        let mirror = |(memory, span): &(Arc<Memory>, Range<usize>)| {
+            let address = end;
+            end += span.len() as Address;
+            self.lock().mirrors.insert(memory.raw().as_ptr().addr() + span.start, (span.len(), address));
+            address
+        };
+        Ok(bank.iter().map(mirror).collect())
+    }
+
+    /// Does nothing unless an allocation starts at `address`.
+    pub fn free(&self, address: Address) {
+        let mut held = self.lock();
+        if let Some(index) = held.allocations.iter().position(|own| own.start == address) {
+            let freed = held.allocations.swap_remove(index);
+            held.mirrors.retain(|_, (_, copy)| !freed.contains(copy));
+            // SAFETY: the caller vouches that nothing uses it. If a call fails, the context is lost, and its memory with it.
+            let _ = Context::get().map(|_| unsafe { result::free_sync(address) });
+        }
     }
 
     /// Where the copy of a part of some slots is.
     fn mirrored(&self, start: *const u8, bytes: usize) -> Result<Address> {
         let start = start.addr();
         let held = self.lock();
-        let mirror = held.mirrors.iter().find(|(slots, _)| slots.start <= start && start + bytes <= slots.end);
-        let (slots, address) = mirror.ok_or_else(|| Error("an expert was sent to memory that is not a slot".into()))?;
-        Ok(address + (start - slots.start) as u64)
+        let mirror = held.mirrors.range(..=start).next_back().filter(|(first, (len, _))| start + bytes <= *first + len);
+        let (first, (_, copy)) =
+            mirror.ok_or_else(|| Error("an expert was sent to memory that is not a slot".into()))?;
+        Ok(copy + (start - first) as Address)
     }
 
     pub fn place(&self, weights: &[Matrix]) -> Result<Vec<Address>> {
@@ -130,23 +147,28 @@ impl Bus for Holdings {
         Context::get()?;
         let to = self.mirrored(to, span.len())?;
         let mut held = self.lock();
-        let copies = held.copies.take().map_or_else(Copies::new, Ok)?;
-        held.copies.insert(copies).start(from, from.bytes(span), to)
+        let stream = held.uploads.take().map_or_else(Stream::new, Ok)?;
+        // SAFETY: the caller has the destination to itself, and the source is kept until the copy is over.
+        let copy = |stream| Ok(unsafe { result::memcpy_htod_async(to, from.bytes(span), stream) }?);
+        held.uploads.insert(stream).timed(copy)?;
+        held.uploading.push_back(from.clone());
+        Ok(())
     }
 
     fn finished(&self) -> Option<Result<Duration>> {
-        self.lock().copies.as_mut()?.finished()
+        let mut held = self.lock();
+        held.uploads.as_mut()?.finished().inspect(|_| _ = held.uploading.pop_front())
     }
 }
 
 impl Drop for Holdings {
     fn drop(&mut self) {
         let mut held = self.lock();
-        held.copies = None;
+        held.uploads = None;
         let _ = Context::get();
         // SAFETY: nothing uses these any more. If a call fails, the context is lost, and its memory with it.
         unsafe {
-            held.allocations.iter().for_each(|&address| _ = result::free_sync(address));
+            held.allocations.iter().for_each(|own| _ = result::free_sync(own.start));
             held.pinned.iter().for_each(|memory| _ = sys::cuMemHostUnregister(memory.raw().as_mut_ptr().cast()));
         }
     }

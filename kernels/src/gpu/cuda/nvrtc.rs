@@ -102,7 +102,7 @@ impl Nvrtc {
         }
     }
 
-    pub fn compile(&self, source: &str, options: &[String]) -> Result<Vec<u8>> {
+    pub fn compile(&self, source: &str, options: &[String], kind: &str) -> Result<Vec<u8>> {
         type Texts = *const *const c_char;
         type Create = unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> Status;
         type Compile = unsafe extern "C" fn(Program, c_int, Texts) -> Status;
@@ -121,7 +121,7 @@ impl Nvrtc {
                 return Err(Error("NVRTC cannot start a program".into()));
             }
             let outcome = match compile(program, pointers.len() as c_int, pointers.as_ptr()) {
-                0 => self.fetch(program, "CUBIN"),
+                0 => self.fetch(program, kind),
                 status => self.fetch(program, "ProgramLog").and_then(|log| {
                     let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
                     Err(Error(format!("NVRTC failed with status {status}: {}", log.trim())))

@@ -14,11 +14,11 @@ KERNEL {
     if (!STORE) admit_next(), await_inputs();
     // The token was final when the kernel before admitted this one. Idle blocks make room for the others at once.
     Token token = token_at(a, BLOCK_ID.z);
-    u32 last = token.position, oldest = earliest(last), start = (oldest / RUN + BLOCK_ID.y) * RUN;
+    u32 last = token.position, start = (earliest(last) / RUN + BLOCK_ID.y) * RUN;
     if (start > last) return;
     // A warp's positions lie in one page. Those outside the window read its nearest one's rows, and weigh nothing.
     u32 first = start + 32 * warp;
-    DEVICE u8* rows = paged_head(a, token, kv_head, larger(smaller(first, last), oldest));
+    DEVICE u8* rows = paged_head(a, token, kv_head, nearest(token, first));
     if (STORE && warp < RUN_WARPS && first % PAGE == 0 && first <= last && first_head % GROUP == 0) {
         prefetch(rows, HEAD_BYTES, lane);
         if (QUERY_NORM > 0 && first == 0) {
@@ -42,7 +42,7 @@ KERNEL {
 
     // Each warp has a softmax of its own.
     if (warp < RUN_WARPS) {
-        Row key = key_row(rows, larger(smaller(start + member, last), oldest));
+        Row key = key_row(rows, nearest(token, start + member));
         bool is_seen = sees(a, token.row, last, start + member);
         float scores[4] = {0.0f, 0.0f, 0.0f, 0.0f};
         UNROLL for (u32 quad = 0; quad < HEAD_SIZE / PER_QUAD; quad++) {
@@ -72,7 +72,7 @@ KERNEL {
         // With KV_Q8, the second word is the scale.
         uint2 pairs[32];
         UNROLL for (u32 step = 0; step < 32; step++) {
-            Row value = value_row(rows, larger(smaller(first + step, last), oldest));
+            Row value = value_row(rows, nearest(token, first + step));
             Bytes at = value.elements + i * KV_BYTES;
 #if KV_Q8
             pairs[step] = pair_of(*(DEVICE const u16*)at, value.scales[i / 32]);

@@ -20,10 +20,6 @@ struct Cached {
     u32 values[RUN / 8][2];
 };
 
-INLINE u32 nearest(Token token, u32 position) {
-    return larger(smaller(position, token.position), earliest(token.position));
-}
-
 // `pages` are those of the run, then that of the warp's positions.
 INLINE void read_run(Cached& cached, Token token, u8* const* pages, u32 start, u32 member) {
     u32 lane = member % 32, warp = member / 32;

@@ -1,4 +1,5 @@
 // A causal convolution. A thread takes one channel of SLICE tokens. The state has a row for each of REACH positions.
+// The first UNITS blocks of a row scale their results to a length of 1.
 
 #define REACH ((TAPS - 1) * DILATION)
 
@@ -9,6 +10,7 @@ INLINE float input_at(CONSTANT Arguments& a, Stretch stretch, u32 index, u32 cha
 }
 
 KERNEL {
+    SHARED_ARRAY(float, squares, SLICE * WARPS);
     admit_next();
     Stretch stretch = stretch_at(a, BLOCK_ID.x);
     u32 channel = BLOCK_ID.y * THREADS + THREAD_ID, first = BLOCK_ID.z * SLICE;
@@ -19,14 +21,30 @@ KERNEL {
         }
     }
     await_inputs();
-    if (channel >= CHANNELS) return;
-    for (u32 token = first; token < smaller(first + SLICE, stretch.tokens); token++) {
+    if (channel >= CHANNELS || first >= stretch.tokens) return;
+    u32 count = smaller(SLICE, stretch.tokens - first);
+    bool is_unit = BLOCK_ID.y < UNITS;
+    float results[SLICE];
+    UNROLL for (u32 token = 0; token < SLICE; token++) {
+        if (token >= count) continue;
         float sum = 0.0f;
         UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
             float weight = WEIGHTED ? a.weights[channel * TAPS + tap] : 1.0f / (float)TAPS;
-            sum = fma(weight, input_at(a, stretch, token + tap * DILATION, channel), sum);
+            sum = fma(weight, input_at(a, stretch, first + token + tap * DILATION, channel), sum);
         }
-        a.output[(u64)(stretch.row + token) * CHANNELS + channel] = WEIGHTED ? silu(sum) : sum;
+        results[token] = WEIGHTED ? silu(sum) : sum;
+        if (is_unit) sum = warp_sum(results[token] * results[token]);
+        if (is_unit && THREAD_ID % 32 == 0) squares[token * WARPS + THREAD_ID / 32] = sum;
+    }
+    if (is_unit) block_barrier();
+    UNROLL for (u32 token = 0; token < SLICE; token++) {
+        if (token >= count) continue;
+        if (is_unit) {
+            float sum = 0.0f;
+            UNROLL for (u32 warp = 0; warp < WARPS; warp++) sum += squares[token * WARPS + warp];
+            results[token] *= norm_factor(sum, 1);
+        }
+        a.output[(u64)(stretch.row + first + token) * CHANNELS + channel] = results[token];
     }
     for (u32 row = 0; row < REACH && first == 0; row++) {
         stretch.to[a.place + row * CHANNELS + channel] = input_at(a, stretch, stretch.tokens + row, channel);

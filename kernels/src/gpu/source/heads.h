@@ -58,6 +58,11 @@ INLINE Token token_at(CONSTANT Arguments& a, u32 index) {
 // The first position in the window of a token at `last`.
 INLINE u32 earliest(u32 last) { return WINDOW > 0 ? last + 1 - smaller(last + 1, WINDOW) : 0; }
 
+// The position in a token's window that is nearest to `position`.
+INLINE u32 nearest(Token token, u32 position) {
+    return larger(smaller(position, token.position), earliest(token.position));
+}
+
 INLINE bool sees(CONSTANT Arguments& a, u32 row, u32 last, u32 position) {
     if (position > last || position < earliest(last)) return false;
     if (SELECTED_BLOCK == 0) return true;

@@ -1,5 +1,5 @@
 // The operations of `Map` in view.rs. A team of LANES threads, a warp or the whole block, takes one run of one token:
-// all of it if MAP sums over the run, and otherwise SLICE values.
+// all of it if MAP sums over the run, and otherwise SLICE values. GATE, unless it is 0, is a gate that follows a norm.
 
 #define MAP_COPY 0
 #define MAP_SILU 1
@@ -30,6 +30,8 @@ INLINE DEVICE float* run_at(CONSTANT Operand& operand, u64 row, u32 run) {
     return operand.values + row * operand.stride + run % operand.runs * operand.step;
 }
 
+INLINE float gated(u32 map, float value, float gate) { return value * (map == MAP_SILU_GATE ? silu(gate) : sigmoid(gate)); }
+
 // The new value `i` of a run, for the operations that sum over none.
 INLINE float mapped(CONSTANT Arguments& a, u32 row, u32 i, DEVICE const float* x, DEVICE const float* y,
                     DEVICE const float* g) {
@@ -38,8 +40,7 @@ INLINE float mapped(CONSTANT Arguments& a, u32 row, u32 i, DEVICE const float* x
     if (MAP == MAP_COPY) return x[i];
     if (MAP == MAP_SILU) return silu(scale * x[i]);
     if (MAP == MAP_ADD) return (y[i] + x[i]) * scale;
-    if (MAP == MAP_SIGMOID_GATE) return x[i] * sigmoid(g[gate]);
-    if (MAP == MAP_SILU_GATE) return x[i] * silu(g[gate]);
+    if (MAP == MAP_SIGMOID_GATE || MAP == MAP_SILU_GATE) return gated(MAP, x[i], g[gate]);
     if (MAP == MAP_INJECT) return fma(x[i], 2.0f * sigmoid(scale * g[gate]), y[i]);
     for (u32 run = 0; run < a.from.runs; run++) {
         sum = fma(run_at(a.from, row, run)[i], sigmoid(run_at(a.gates, row, run)[gate]), sum);
@@ -65,7 +66,7 @@ KERNEL {
     for (u32 start = member; start < len; start += SLICE) {
         UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
             u32 i = smaller(start + j, len - 1);
-            float next = fma(x[i], g[i], sum);
+            float next = fma(x[i], MAP == MAP_MATCH ? g[i] : x[i], sum);
             sum = start + j < len ? next : sum;
         }
     }
@@ -82,6 +83,7 @@ KERNEL {
         UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
             u32 i = start + j < len ? start + j : start;
             results[j / LANES] = x[i] * scale * (a.weights != nullptr ? a.weights[first + i] : 1.0f);
+            if (GATE != 0) results[j / LANES] = gated(GATE, results[j / LANES], g[a.gates.len == 1 ? 0 : i]);
         }
         UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
             if (start + j < len) y[start + j] = results[j / LANES];
