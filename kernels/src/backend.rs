@@ -133,6 +133,23 @@ pub trait Experts {
         Ok(())
     }
 
+    /// Lists one token's streamed experts without waiting for the router, in place of all up to [`Experts::combine`].
+    /// Returns false if it cannot. Before anything waits for the back end, each such layer must be heard and answered.
+    fn run_ahead(&mut self, _experts: &[Ffn], _shared: Option<&Ffn>) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Waits for the router of the oldest such layer, and returns the picks of [`Dense::expect_early`] if there was one.
+    /// Until [`Experts::answer`], the routes and `Normed` are that layer's, and its jobs are only noted.
+    fn hear(&mut self) -> Result<Vec<Pick>> {
+        Err(Error("no experts have been run ahead".into()))
+    }
+
+    /// Lets that layer go on.
+    fn answer(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// One dispatch. No expert may have two jobs in it.
     fn run_jobs(&mut self, jobs: &[Job], split: Split) -> Result<()>;
 

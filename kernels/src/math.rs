@@ -2,11 +2,8 @@
 //!
 //! It is plain Rust that the compiler vectorizes, and only `softplus` calls a maths library, so its bits are the same everywhere.
 
-use crate::simd::{Simd, each, with_simd};
+use crate::simd::{ROUNDER, Simd, each, with_simd};
 use crate::{Isa, Nonlinearity, RopeStyle};
-
-/// At 1.5 * 2^23 a float's last place is worth 1, so adding this rounds and leaves the integer in the low bits.
-pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// The integers of four values with [`ROUNDER`] added, as the bytes of a word.
 #[inline(always)]

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod cache;
+mod claims;
 mod copies;
 mod health;
 mod hybrid;

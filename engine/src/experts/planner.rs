@@ -43,7 +43,7 @@ pub struct Planner {
     pub policy: Box<dyn CachePolicy>,
     predictor: Box<dyn Predictor>,
     accuracy: Accuracy,
-    depth: usize,
+    pub depth: usize,
     steering: Option<Steering>,
 }
 

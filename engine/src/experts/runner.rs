@@ -11,6 +11,9 @@ use crate::formats::trace::{Batch, Early, Stretch, Trace};
 use crate::metrics::{Operation, Recorder};
 use crate::{Model, Result};
 
+/// The layers that a GPU gets at a time. A driver takes only so many launches before it waits for the first.
+const LAYERS_AHEAD: usize = 20;
+
 pub struct ExpertRunner {
     model: Arc<Model>,
     /// `None` if the model is resident.
@@ -21,11 +24,23 @@ pub struct ExpertRunner {
     /// Slots of each layer whose memory is in other use.
     lent: usize,
     rows: Vec<Row>,
+    /// Whether a GPU may run this batch's layers ahead of the host, and those of them that await their experts.
+    pub runs_ahead: bool,
+    unanswered: Vec<usize>,
 }
 
 impl ExpertRunner {
     pub fn new(model: Arc<Model>, store: Option<Store>, prefetch: usize) -> ExpertRunner {
-        ExpertRunner { model, store, trace: None, trace_depth: prefetch.max(1), lent: 0, rows: Vec::new() }
+        ExpertRunner {
+            model,
+            store,
+            trace: None,
+            trace_depth: prefetch.max(1),
+            lent: 0,
+            rows: Vec::new(),
+            runs_ahead: false,
+            unanswered: Vec::new(),
+        }
     }
 
     /// Whether [`ExpertRunner::lend`] would give up slots, or take them back. No kernel may then be running.
@@ -51,7 +66,11 @@ impl ExpertRunner {
         Ok(())
     }
 
-    pub fn begin(&mut self, rows: Vec<Row>) {
+    pub fn begin(&mut self, rows: Vec<Row>, is_observed: bool) {
+        self.unanswered.clear();
+        if let Some(store) = &self.store {
+            self.runs_ahead = store.can_answer() && !is_observed && self.trace.is_none();
+        }
         if let Some(trace) = &mut self.trace {
             let alike = rows.chunk_by(|a, b| (a.is_decode, a.is_wanted) == (b.is_decode, b.is_wanted));
             let stretch =
@@ -88,6 +107,7 @@ impl ExpertRunner {
         layer: usize,
         is_routed: bool,
         backend: &mut dyn Backend,
+        cancel: &AtomicBool,
         recorder: &mut Recorder,
     ) -> Result<()> {
         if let Some(store) = self.store.as_mut().filter(|_| is_routed) {
@@ -95,9 +115,20 @@ impl ExpertRunner {
             if let Some((norm, router)) = next.and_then(|(later, _)| early_router(&self.model, later)) {
                 backend.expect_early(norm, router)?;
             }
+        }
+        let block = &self.model.weights.layers[layer].feed_forward;
+        // With norms of its own, the routed branch does not have its input yet.
+        let has_input = block.norms.is_none();
+        if let Some(routed) = block.routed.as_ref().filter(|_| self.runs_ahead && has_input)
+            && backend.run_ahead(&routed.experts, block.shared.as_ref())?
+        {
+            self.unanswered.push(layer);
+            return Ok(());
+        }
+        self.answer(backend, cancel, recorder)?;
+        if let Some(store) = self.store.as_mut().filter(|_| is_routed) {
             store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
-            // With norms of its own, the routed branch does not have its input yet.
-            if self.model.weights.layers[layer].feed_forward.norms.is_none() {
+            if has_input {
                 store.start_helping(layer, backend)?;
             }
         }
@@ -118,6 +149,7 @@ impl ExpertRunner {
         recorder: &mut Recorder,
     ) -> Result<()> {
         match (&mut self.store, routed) {
+            _ if !self.unanswered.is_empty() => Ok(()),
             (Some(store), Some(routed)) => {
                 backend.expect_jobs(&routed.experts, shared)?;
                 store.compute(layer, shared, backend, cancel, recorder)
@@ -127,8 +159,39 @@ impl ExpertRunner {
     }
 
     /// Once the back end has all of a layer's work.
-    pub fn end_layer(&mut self, layer: usize, recorder: &mut Recorder) -> Result<()> {
-        self.store.iter_mut().try_for_each(|store| store.end_layer(layer, recorder))
+    pub fn end_layer(
+        &mut self,
+        layer: usize,
+        backend: &mut dyn Backend,
+        cancel: &AtomicBool,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
+        match self.unanswered.len() {
+            0 => self.store.iter_mut().try_for_each(|store| store.end_layer(layer, recorder)),
+            count if count < LAYERS_AHEAD && layer + 1 < self.model.weights.layers.len() => Ok(()),
+            _ => self.answer(backend, cancel, recorder),
+        }
+    }
+
+    /// Follows a GPU through the layers that it has been given ahead, and tells it where each one's experts are.
+    fn answer(&mut self, backend: &mut dyn Backend, cancel: &AtomicBool, recorder: &mut Recorder) -> Result<()> {
+        for layer in self.unanswered.drain(..) {
+            let Some(store) = &mut self.store else { continue };
+            let early = backend.hear()?;
+            recorder.lap(layer, Operation::Router);
+            store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
+            for (later, ahead) in store.planner.lookahead(layer, &self.rows) {
+                let early = if store.planner.needs_early_router() { &early[..] } else { &[] };
+                store.prefetch(later, ahead, &self.rows, early, recorder)?;
+            }
+            let shared = self.model.weights.layers[layer].feed_forward.shared.as_ref();
+            store.compute(layer, shared, backend, cancel, recorder)?;
+            backend.answer()?;
+            recorder.lap(layer, Operation::Ffn);
+            store.end_layer(layer, recorder)?;
+            recorder.lap(layer, Operation::Prefetch);
+        }
+        Ok(())
     }
 
     pub fn end_batch(&mut self) -> Result<()> {

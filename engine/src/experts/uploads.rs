@@ -82,6 +82,11 @@ impl Uploads {
         Ok(Uploads { source, bus, throttle, places, staging: Mutex::default(), slot_bytes })
     }
 
+    /// How many experts are in the host's memory.
+    pub fn held(&self) -> usize {
+        self.places.len()
+    }
+
     pub fn holds(&self, id: ExpertId) -> bool {
         self.places.contains_key(&id)
     }

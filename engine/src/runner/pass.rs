@@ -83,7 +83,7 @@ impl Pass<'_> {
         if self.batch.tokens() == 0 {
             return Ok(());
         }
-        self.experts.request(self.layer, is_routed, self.backend, &mut self.monitor.recorder)
+        self.experts.request(self.layer, is_routed, self.backend, &self.monitor.cancel, &mut self.monitor.recorder)
     }
 
     /// Runs the FFNs of `block` that `sum` names.
@@ -92,8 +92,11 @@ impl Pass<'_> {
         let routed = block.routed.as_ref().filter(|_| sum.routed);
         let shared = block.shared.as_ref().filter(|_| sum.shared);
         self.experts.run(self.layer, routed, shared, self.backend, cancel, recorder)?;
+        if let Some(gate) = block.shared_gate.as_ref().filter(|_| sum.shared) {
+            self.backend.project(std::slice::from_ref(gate), Buffer::Normed, Buffer::Packed)?;
+        }
         self.backend.combine(sum)?;
-        self.experts.end_layer(self.layer, recorder)
+        self.experts.end_layer(self.layer, self.backend, cancel, recorder)
     }
 
     /// Does `work`, which leaves `result`. A batch that has been narrowed to nothing has no more to do.

@@ -85,7 +85,10 @@ impl Runner {
         if !self.backend.rehearse(true)? {
             return Ok(());
         }
-        for (phase, tokens, logits) in [(Phase::Decode, 1, 1), (Phase::Decode, 2, 2), (Phase::Prefill, 2, 1)] {
+        let kinds = [(Phase::Decode, 1, 1), (Phase::Decode, 1, 1), (Phase::Decode, 2, 2), (Phase::Prefill, 2, 1)];
+        for (index, (phase, tokens, logits)) in kinds.into_iter().enumerate() {
+            // One token's streamed experts run in either of two ways.
+            self.experts.runs_ahead = index == 0;
             let tokens = vec![0; tokens.min(self.plan.context)];
             self.step(&mut [Segment { phase, logits, ..Segment::new(&mut self.sequence(), &tokens) }], |_| ())?;
         }

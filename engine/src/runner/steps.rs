@@ -148,7 +148,7 @@ impl Runner {
         let tokens = Vec::from_iter(rows.iter().map(|row| row.token));
         let pages = self.pages_with(segments);
         self.lend_slots(rows.len(), pages)?;
-        self.experts.begin(rows);
+        self.experts.begin(rows, segments.iter().any(|segment| segment.sequence.observer.is_some()));
         let (batch, written) = self.make_room(segments)?;
         self.model.embed(&tokens, &mut self.embeddings)?;
         let ngrams = self.embed_ngrams(segments)?;

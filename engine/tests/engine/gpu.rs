@@ -55,6 +55,11 @@ impl Gpu {
         Session::new(self.model(), &settings(&format!("backend={} {text}", self.device))).unwrap()
     }
 
+    /// For `open`, which names the CUDA back end.
+    fn cuda(&self, open: impl FnOnce() -> Session) -> Session {
+        if self.is_emulated { emulator::standing_in_for_cuda(open) } else { open() }
+    }
+
     fn pass(&self, session: &mut Session) -> Vec<u32> {
         pass_of(session, self.sized(Bench::new(PROMPT, STEPS), Bench::new(3, 2))).unwrap()
     }
@@ -226,15 +231,31 @@ fn a_streamed_prompt_on_metal_borrows_slots_and_keeps_its_bits() {
 #[test]
 fn a_streamed_prompt_on_cuda_borrows_slots_and_keeps_its_bits() {
     for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
-        let open = |text: &str| {
-            let open = || gpu.session(&format!("backend=cuda max-context=260 {text}"));
-            if gpu.is_emulated { emulator::standing_in_for_cuda(open) } else { open() }
-        };
+        let open = |text: &str| gpu.cuda(|| gpu.session(&format!("backend=cuda max-context=260 {text}")));
         let mut resident = open("");
         let mut streamed = open(&format!("gpu-memory={}", resident.plan().total() - resident.plan().slot_bytes));
         assert!(streamed.plan().slots_lent_to(258, 1) > 0, "{:?}", streamed.plan());
         let pass = |session: &mut Session| pass_of(session, Bench::new(258, 2)).unwrap();
         assert!(pass(&mut streamed) == pass(&mut resident));
+    }
+}
+
+#[test]
+fn a_gpu_that_waits_for_its_experts_is_released_when_the_step_is_cancelled() {
+    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+        let mut session = gpu.cuda(|| Session::new(tiny(), &settings("backend=cuda expert-cache-slots=6")).unwrap());
+        let expected = bits(session.feed(&[5]).unwrap());
+        session.rewind(0);
+        session.take_metrics();
+        let cancel = session.cancel_flag();
+        let last = session.model().config.shape.layers - 1;
+        session.set_progress(move |_, layer| cancel.store(layer == last, Ordering::Relaxed));
+        assert!(matches!(session.feed(&[5]), Err(Error::Cancelled)));
+        let metrics = session.take_metrics();
+        assert_eq!(metrics.hits + metrics.misses, 0, "the last layer is listed before any router is heard");
+        session.set_progress(|_, _| ());
+        session.cancel_flag().store(false, Ordering::Relaxed);
+        assert!(bits(session.feed(&[5]).unwrap()) == expected);
     }
 }
 
@@ -299,7 +320,7 @@ fn the_cpu_takes_missed_experts_and_changes_no_bit() {
     for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
         let run = |model: &Arc<Model>, text: &str| {
             let open = || Session::new(model.clone(), &settings(&format!("backend=cuda {text}"))).unwrap();
-            let mut session = if gpu.is_emulated { emulator::standing_in_for_cuda(open) } else { open() };
+            let mut session = gpu.cuda(open);
             let tokens = tokens::default_stream(session.model(), gpu.sized(40, 4));
             let (pair, rest) = tokens.split_at(2);
             let batches = [pair].into_iter().chain(rest.chunks(1));

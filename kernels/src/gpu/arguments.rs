@@ -18,7 +18,13 @@ structs! {
     CopyArguments { from: Address, to: Address, quads: u64 }
 
     /// receive.cu
-    ReceiveArguments { delivered: Address, branches: Address, rows: Address, outputs: Address, number: u64 }
+    ReceiveArguments { delivered: Address, branches: Address, rows: Address, outputs: Address, number: u64, tiles: Address }
+
+    /// ask.cu
+    AskArguments { from: Address, to: Address, asked: Address, quads: u64, number: u64 }
+
+    /// listen.cu
+    ListenArguments { answer: Address, tiles: Address, words: u64, number: u64 }
 
     /// prepare.cu
     PrepareArguments { source: Address, norm: Address, out: Address, order: Address }

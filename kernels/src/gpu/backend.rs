@@ -25,6 +25,8 @@ impl Dense for Gpu {
         self.weights.place(&mut *self.queue.driver)?;
         self.batch = batch;
         self.fused = None;
+        self.answer = None;
+        self.unanswered.clear();
         self.help.iter_mut().for_each(|help| help.awaited.clear());
         self.queue.recurs = !self.batch.is_prefill;
         self.write(Buffer::Residual, embeddings)?;
@@ -119,7 +121,9 @@ impl Dense for Gpu {
     fn read(&mut self, buffer: Buffer, width: usize) -> Result<&[f32]> {
         buffer.rows(width).check(self.widths[buffer as usize])?;
         let input = self.input(buffer);
-        if self.help.as_ref().is_some_and(|help| help.input == Some(input)) && width == self.shape.hidden {
+        if self.help.as_ref().is_some_and(|help| help.input == Some(input) || self.answer.is_some())
+            && width == self.shape.hidden
+        {
             return Ok(self.help.as_ref().map_or(&[], |help| &help.values));
         }
         let address = self.convert(input, width, Form::F32, 0)?;
@@ -130,7 +134,9 @@ impl Dense for Gpu {
 
 impl Experts for Gpu {
     fn routes(&mut self, with_scores: bool) -> Result<&Routes> {
-        self.fetch_routes(if with_scores { Fetched::Scores } else { Fetched::Picks })?;
+        if self.answer.is_none() {
+            self.fetch_routes(if with_scores { Fetched::Scores } else { Fetched::Picks })?;
+        }
         Ok(&self.routing.routes)
     }
 
@@ -149,6 +155,9 @@ impl Experts for Gpu {
     fn run_jobs(&mut self, jobs: &[Job], split: Split) -> Result<()> {
         check_jobs(&self.shape, jobs)?;
         self.ran.ignored_a_split |= split != Split::Rows;
+        if let Some(mut answer) = self.answer.take() {
+            return self.add_to_answer(&mut answer, &self.unanswered[0], jobs).map(|()| self.answer = Some(answer));
+        }
         if let Some(mut fused) = self.fused.take() {
             return self.run_given(&mut fused, jobs).map(|()| self.fused = Some(fused));
         }
@@ -174,11 +183,20 @@ impl Experts for Gpu {
     }
 
     fn expect_jobs(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<()> {
-        let table = self.table(experts, shared)?;
-        if let Some(table) = table.filter(|table| table.address == 0 && table.can_fuse && self.batch.tokens() == 1) {
-            self.start_fused(table);
-        }
+        self.streamed_table(experts, shared)?.into_iter().for_each(|table| self.start_fused(table));
         Ok(())
+    }
+
+    fn run_ahead(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<bool> {
+        self.list_answered(experts, shared)
+    }
+
+    fn hear(&mut self) -> Result<Vec<Pick>> {
+        self.hear_question()
+    }
+
+    fn answer(&mut self) -> Result<()> {
+        self.send_answer()
     }
 
     fn helper(&mut self) -> Result<Option<Helper>> {
@@ -190,13 +208,14 @@ impl Experts for Gpu {
     }
 
     fn combine(&mut self, combination: Combination) -> Result<()> {
-        let helped = if combination.routed { self.receive()? } else { Vec::new() };
+        let is_answered = self.fused.as_ref().is_some_and(|fused| fused.is_answered);
+        let helped = if combination.routed { self.receive(is_answered)? } else { Vec::new() };
         match self.fused.take() {
             Some(fused) => self.fused_down(fused, &helped, combination)?,
             None => self.add_outputs(combination)?,
         }
         // What follows is then the same list in every step.
-        if self.queue.is_streaming && combination.routed { self.queue.submit() } else { Ok(()) }
+        if self.queue.is_streaming && combination.routed && !is_answered { self.queue.submit() } else { Ok(()) }
     }
 }
 
@@ -235,7 +254,11 @@ impl Backend for Gpu {
     fn keep_slots(&mut self, slots: &[Bank]) -> Result<Option<Arc<dyn Bus>>> {
         self.queue.is_streaming = true;
         self.weights.add_banks(&mut *self.queue.driver, slots)?;
-        Ok(self.queue.driver.bus())
+        let bus = self.queue.driver.bus();
+        if let Some((bus, (memory, span))) = bus.as_ref().zip(slots.iter().flatten().next()) {
+            self.open_relay(&**bus, memory.raw().as_ptr().wrapping_add(span.start))?;
+        }
+        Ok(bus)
     }
 
     fn open_page(&mut self, kind: PageKind, page: usize, copy_of: Option<usize>) -> Result<()> {

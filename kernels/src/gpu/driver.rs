@@ -76,6 +76,11 @@ pub trait Driver: Send {
     /// Starts `launches`, in order and after all earlier ones. `recurs` says that the same list may come again.
     fn submit(&mut self, launches: &[Launch], recurs: bool) -> Result<()>;
 
+    /// Fails if what was submitted has. It does not wait.
+    fn poll(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits for everything submitted.
     fn wait(&mut self) -> Result<()>;
 

@@ -229,8 +229,25 @@ impl Driver for Emulator {
         Ok(())
     }
 
+    /// Runs as far as the GPU's next question.
+    fn poll(&mut self) -> Result<()> {
+        let asks = |launch: &Launch| self.sources[launch.kernel].contains("#define PROGRAM Ask\n");
+        let count = self.queued.iter().position(asks).map_or(0, |index| index + 1);
+        self.run(count)
+    }
+
     fn wait(&mut self) -> Result<()> {
-        let launches = std::mem::take(&mut self.queued);
+        self.run(self.queued.len())
+    }
+
+    fn take_busy_s(&mut self) -> f64 {
+        0.0
+    }
+}
+
+impl Emulator {
+    fn run(&mut self, count: usize) -> Result<()> {
+        let launches = Vec::from_iter(self.queued.drain(..count));
         let libraries = libraries_with(launches.iter().map(|launch| &self.sources[launch.kernel]))?;
         for launch in &launches {
             // SAFETY: fibers.cpp defines the function with this type, the arguments point into `memories`, and no other
@@ -242,9 +259,5 @@ impl Driver for Emulator {
             }
         }
         Ok(())
-    }
-
-    fn take_busy_s(&mut self) -> f64 {
-        0.0
     }
 }

@@ -15,13 +15,27 @@ use crate::grouping::{Job, Part};
 use crate::{Buffer, Combination, Error, Ffn, Result};
 
 impl Gpu {
+    /// The table of a layer whose experts are streamed, if they can be fused for this batch.
+    pub(super) fn streamed_table(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<Option<Arc<Table>>> {
+        Ok(self
+            .table(experts, shared)?
+            .filter(|table| table.address == 0 && table.can_fuse && self.batch.tokens() == 1))
+    }
+
+    /// A shared expert that is unlike the others has none.
+    pub(super) fn branches_of(&self, table: &Table, job: &Job) -> impl Iterator<Item = usize> {
+        let routed = job.expert.map_or(&[][..], |expert| self.routing.routes.routed_to(expert).1);
+        let shared = (job.expert.is_none() && table.has_shared).then_some(self.shape.mixture.top_k);
+        routed.iter().map(|&branch| branch as usize).chain(shared)
+    }
+
     /// [`Gpu::fused_down`] must follow.
     pub(super) fn start_fused(&mut self, table: Arc<Table>) {
         let downs = vec![Tile::default(); if table.address == 0 { table.branches } else { 0 }];
-        self.fused = Some(Fused { table, downs });
+        self.fused = Some(Fused { table, downs, is_answered: false });
     }
 
-    fn gate_up(&mut self, table: &Table, tiles: Tiles) -> Result<()> {
+    pub(super) fn gate_up(&mut self, table: &Table, tiles: Tiles) -> Result<()> {
         let product =
             Product::new(Role::Ffn, &table.like.gate, tiles, self.input(Buffer::Normed), self.buffers.routed.hidden);
         self.multiply(Product { then: Then::Gate, is_biased: table.like.biases.is_some(), ..product })
@@ -45,19 +59,10 @@ impl Gpu {
     /// Starts on the gate and up matrices of streamed experts, and notes where their down matrices are.
     pub(super) fn run_given(&mut self, fused: &mut Fused, jobs: &[Job]) -> Result<()> {
         self.fetch_routes(Fetched::Picks)?;
-        let last = [self.shape.mixture.top_k as u32];
         let mut gates = Vec::new();
-        let mut unlike = None;
+        let unlike = jobs.iter().find(|job| job.expert.is_none() && !fused.table.has_shared).map(|job| job.ffn);
         for job in jobs {
-            let branches = match job.expert {
-                Some(expert) => self.routing.routes.routed_to(expert).1,
-                None if fused.table.has_shared => &last,
-                None => {
-                    unlike = Some(job.ffn);
-                    continue;
-                }
-            };
-            for branch in branches.iter().map(|&branch| branch as usize) {
+            for branch in self.branches_of(&fused.table, job) {
                 if job.part != Part::Down {
                     gates.push(self.pair(job.ffn, GATE_AND_UP.0)?.tile(branch, 1));
                 }
@@ -79,7 +84,7 @@ impl Gpu {
 
     /// The down matrices, their mixture and the residual, in one kernel.
     pub(super) fn fused_down(&mut self, fused: Fused, helped: &[u32], combination: Combination) -> Result<()> {
-        let Fused { table, downs } = fused;
+        let Fused { table, downs, is_answered } = fused;
         let mixture = self.shape.mixture;
         let hidden = self.shape.hidden;
         let down = &table.like.down;
@@ -87,8 +92,12 @@ impl Gpu {
         let form = self.form(down.format);
         let length = branches * mixture.width;
         let tiling = Tiling::down(branches, down, self.traits.units, self.ring(down, form, length, 1));
-        let is_given = table.address == 0;
-        let kind = if is_given { TileKind::Given } else { TileKind::Picked };
+        let is_given = table.address == 0 && !is_answered;
+        let (kind, tiles) = match table.address {
+            _ if is_answered => (TileKind::Answered, after(self.buffers.tables, words::<Tile>(branches))),
+            0 => (TileKind::Given, 0),
+            address => (TileKind::Picked, after(address, words::<Tile>(mixture.experts + 1))),
+        };
         let kernel = (tiling.kernel(Program::Down, branches).reading(down))
             .with(&[("BIASED", table.like.biases.is_some().into()), ("HEADS", 1)])
             .with(&input_macros(form, length, true, false))
@@ -99,7 +108,7 @@ impl Gpu {
             output: self.start_of(combination.to.rows(hidden))?,
             rows: hidden as u64,
             tokens: 1,
-            tiles: after(table.address, words::<Tile>(mixture.experts + 1)),
+            tiles,
             picks: self.buffers.routes,
             routed_output: self.buffers.routed.output,
             shared_gate: self.shared_gates(combination),

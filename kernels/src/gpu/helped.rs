@@ -28,8 +28,8 @@ impl Gpu {
         Ok(unsafe { help.mailbox.order(branches) })
     }
 
-    /// Lists the kernel that waits for the CPU, and returns the branches that it brings.
-    pub(super) fn receive(&mut self) -> Result<Vec<u32>> {
+    /// Lists the kernel that waits for the CPU, and returns the branches that it brings, unless an answer names them.
+    pub(super) fn receive(&mut self, is_answered: bool) -> Result<Vec<u32>> {
         let Some(help) = &mut self.help else { return Ok(Vec::new()) };
         let branches = std::mem::take(&mut help.awaited);
         let arguments = ReceiveArguments {
@@ -37,9 +37,15 @@ impl Gpu {
             branches: help.address + Mailbox::BRANCHES as Address,
             rows: help.address + help.mailbox.rows as Address,
             outputs: self.buffers.routed.output,
-            number: help.mailbox.number.into(),
+            number: if is_answered { 0 } else { help.mailbox.number.into() },
+            tiles: self.buffers.tables,
         };
-        self.queue.launch(Kernel::new(Program::Receive, 256), [branches.len(), 1, 1], arguments)?;
+        let blocks = if is_answered { self.shape.mixture.top_k } else { branches.len() };
+        self.queue.launch(
+            Kernel::new(Program::Receive, 256).with(&[("ANSWERED", is_answered.into())]),
+            [blocks, 1, 1],
+            arguments,
+        )?;
         Ok(branches)
     }
 }

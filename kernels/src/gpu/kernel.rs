@@ -26,7 +26,9 @@ macro_rules! programs {
 
 programs! {
     Copy = "copy.cu";
-    Receive = "receive.cu";
+    Ask = "ask.cu";
+    Listen = "listen.cu";
+    Receive = "tile.h" "receive.cu";
     Prepare = "inputs.h" "prepare.cu";
     ProductReference = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "product_reference.cu";
     ProductVector = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "routing.h" "product_vector.cu";

@@ -91,7 +91,10 @@ impl Gpu {
             Tiles::Direct(_) => units,
             // Not the list's own length, which would need a kernel for each.
             Tiles::Listed(_) | Tiles::Routed { .. } => units / 2,
-            Tiles::Picked { count, .. } | Tiles::Given { count, .. } | Tiles::Heads(_, count) => units / count,
+            Tiles::Picked { count, .. }
+            | Tiles::Given { count, .. }
+            | Tiles::Answered { count, .. }
+            | Tiles::Heads(_, count) => units / count,
         };
         let tiling = Tiling::single(lanes(product), product.rows(), blocks, self.ring(like, form, like.columns, 1));
         Method { program: Program::ProductVector, form, tiling, staged: self.can_stage(form, like.columns) }

@@ -1,5 +1,6 @@
 //! The GPU back ends. One scheduler and one kernel source serve CUDA and Metal, over a small [`Driver`] trait.
 
+mod answered;
 mod arguments;
 mod attention;
 mod backend;
@@ -24,6 +25,7 @@ mod product;
 mod products;
 mod queue;
 mod recurrent;
+mod relay;
 mod routing;
 mod state;
 mod step;

@@ -13,6 +13,7 @@ pub enum TileKind {
     Picked,
     Heads,
     Given,
+    Answered,
 }
 
 /// The values are those of the `THEN_` macros in product.h.
@@ -64,6 +65,8 @@ pub enum Tiles<'a> {
     Picked { table: Address, count: usize },
     /// Some of one token's `count` experts, which the host has found.
     Given { tiles: &'a [Tile], count: usize },
+    /// All of them, once the host has said where they are.
+    Answered { tiles: Address, count: usize },
 }
 
 #[derive(Clone, Copy)]

@@ -68,6 +68,10 @@ impl Gpu {
                 arguments.picks = self.buffers.routes;
                 (TileKind::Picked, count)
             }
+            Tiles::Answered { tiles, count } => {
+                arguments.tiles = tiles;
+                (TileKind::Answered, count)
+            }
             Tiles::Given { tiles, .. } => {
                 more = self.given(tiles);
                 (TileKind::Given, tiles.len())
@@ -128,7 +132,7 @@ impl Gpu {
         let read = span(input.address, like.columns);
         match product.tiles {
             Tiles::Direct(_) => self.group.join(self.queue.count, may_join(product), read, span(output, like.rows)),
-            Tiles::Picked { count, .. } | Tiles::Given { count, .. } => {
+            Tiles::Picked { count, .. } | Tiles::Given { count, .. } | Tiles::Answered { count, .. } => {
                 self.group.join(self.queue.count, false, read, span(output, count * like.rows));
                 self.group.also_reads(span(self.buffers.router_logits, self.shape.mixture.experts));
                 false

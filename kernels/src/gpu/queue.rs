@@ -1,7 +1,7 @@
 //! Collects launches and hands them to the driver in runs. The host waits only when it asks for a value.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use foldhash::HashMap;
@@ -9,12 +9,16 @@ use foldhash::HashMap;
 use super::arguments::CopyArguments;
 use super::driver::{Address, Driver, Launch};
 use super::kernel::{Kernel, Program};
-use crate::{DeviceTime, Memory, Result};
+use super::relay::Relay;
+use crate::{DeviceTime, Error, Memory, Result};
 
 /// Pages for uploads. The host waits when they are full.
 const OUTBOX_BYTES: usize = 8 << 20;
 /// The GPU gets the first launches after a wait at these counts, and works while the host lists the rest.
 const EARLY_RUNS: [usize; 4] = [10, 40, 160, 400];
+
+/// If a question takes longer, the driver is asked whether the GPU has failed.
+const PROMPT_QUESTION: Duration = Duration::from_millis(1);
 
 /// Host pages that kernels read or write.
 struct HostPages {
@@ -23,6 +27,8 @@ struct HostPages {
 }
 
 pub struct Queue {
+    /// If the slots are behind a bus. It is dropped before the driver.
+    pub relay: Option<Relay>,
     pub driver: Box<dyn Driver>,
     /// Whether the launches are those of a decode step, which later steps repeat.
     pub recurs: bool,
@@ -56,6 +62,7 @@ impl Queue {
             outbox: pages(OUTBOX_BYTES)?,
             inbox: pages(inbox_bytes)?,
             most_threads: driver.traits().most_threads,
+            relay: None,
             driver,
             recurs: false,
             rehearsing: false,
@@ -96,26 +103,58 @@ impl Queue {
         if is_full || is_due { self.submit() } else { Ok(()) }
     }
 
-    /// Compiles the kernels that are new, and starts what has been listed.
-    pub fn submit(&mut self) -> Result<()> {
-        let launches = std::mem::take(&mut self.launches);
-        self.listed_threads = 0;
+    /// Compiles the kernels that are new.
+    pub fn compile(&mut self) -> Result<()> {
         if !self.rehearsing && !self.uncompiled.is_empty() {
             self.driver.load(&self.uncompiled)?;
             self.uncompiled.clear();
         }
+        Ok(())
+    }
+
+    /// Starts what has been listed.
+    pub fn submit(&mut self) -> Result<()> {
+        let launches = std::mem::take(&mut self.launches);
+        self.listed_threads = 0;
+        self.compile()?;
         self.submitted += launches.len();
         if launches.is_empty() { Ok(()) } else { self.driver.submit(&launches, self.recurs) }
     }
 
     /// Afterwards nothing is running, even if this fails.
     pub fn wait(&mut self) -> Result<()> {
-        let submitted = self.submit();
+        let submitted = match self.relay.as_ref().filter(|relay| relay.is_awaited()) {
+            Some(relay) => {
+                relay.abandon();
+                self.launches.clear();
+                Err(Error("the GPU was waited for while it waited for experts".into()))
+            }
+            None => self.submit(),
+        };
         let start = Instant::now();
         let waited = self.driver.wait();
         self.wait_s += start.elapsed().as_secs_f64();
         (self.submitted, self.sent) = (0, 0);
+        self.relay.iter_mut().for_each(Relay::reset);
         submitted.and(waited)
+    }
+
+    /// Starts what has been listed, and makes `out` the `len` values of the GPU's next question.
+    pub fn hear(&mut self, len: usize, out: &mut Vec<f32>) -> Result<()> {
+        self.submit()?;
+        let relay = self.relay.as_ref().filter(|relay| relay.is_awaited());
+        let relay = relay.ok_or_else(|| Error("the GPU has no question".into()))?;
+        let start = Instant::now();
+        loop {
+            if let Some(values) = relay.question(len) {
+                values.clone_into(out);
+                self.wait_s += start.elapsed().as_secs_f64();
+                return Ok(());
+            } else if start.elapsed() > PROMPT_QUESTION {
+                self.driver.poll()?;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     pub fn take_time(&mut self) -> DeviceTime {

@@ -6,7 +6,7 @@ use super::state::Gpu;
 use crate::{Buffer, Convolution, DeltaNet, Error, PageKind, Result, View};
 
 const THREADS: usize = 128;
-/// The tokens that a block convolves.
+/// The tokens of a prompt that a block convolves.
 const SLICE: usize = 16;
 
 impl Gpu {
@@ -33,6 +33,7 @@ impl Gpu {
     ) -> Result<()> {
         convolution.check(from, self.pages.bytes[PageKind::State as usize] / size_of::<f32>())?;
         let Convolution { shape, weights, place } = convolution;
+        let slice = if self.batch.is_prefill { SLICE } else { 1 };
         // A block then has one run.
         let threads = units.map_or(THREADS, |units| units.len);
         if units.is_some_and(|units| {
@@ -47,7 +48,7 @@ impl Gpu {
             ("DILATION", shape.dilation),
             ("INPUT_STRIDE", from.stride),
             ("WEIGHTED", weights.is_some().into()),
-            ("SLICE", SLICE),
+            ("SLICE", slice),
         ]);
         let arguments = StateArguments {
             input: self.start_of(from)?,
@@ -56,12 +57,20 @@ impl Gpu {
             place: place as u64,
             ..StateArguments::default()
         };
-        self.for_stretches(kernel, arguments, |tokens| [shape.channels.div_ceil(threads), tokens.div_ceil(SLICE)])
+        self.for_stretches(kernel, arguments, |tokens| [shape.channels.div_ceil(threads), tokens.div_ceil(slice)])
     }
 
     pub(super) fn delta_rule(&mut self, layer: usize, net: &DeltaNet) -> Result<()> {
         let shape = *self.shape.delta_net(layer)?;
+        // A prompt is bound by reading each token's key and query, which several columns can share.
+        let (columns, span) = match shape.head_size {
+            _ if !self.batch.is_prefill => (1, 1),
+            ..=128 => (2, 16),
+            _ => (1, 8),
+        };
         let kernel = Kernel::new(Program::Recur, THREADS).with(&[
+            ("COLUMNS", columns),
+            ("SPAN", span),
             ("KEY_HEADS", shape.key_heads),
             ("VALUE_HEADS", shape.value_heads),
             ("HEAD_SIZE", shape.head_size),
@@ -76,6 +85,6 @@ impl Gpu {
             place: self.shape.state_place(layer).matrices as u64,
             ..StateArguments::default()
         };
-        self.for_stretches(kernel, arguments, |_| [shape.value_heads, shape.head_size * 8 / THREADS])
+        self.for_stretches(kernel, arguments, |_| [shape.value_heads, shape.head_size * 8 / (THREADS * columns)])
     }
 }

@@ -78,36 +78,46 @@ impl Gpu {
             return self.queue.upload(&self.routing.routes.picks, self.buffers.routes);
         }
 
-        self.pick()?;
-        let places = self.places();
-        let mut len = if wanted == Fetched::Scores { places.input } else { places.scores };
-        let normed = self.input(Buffer::Normed);
-        let is_step = !self.batch.is_prefill && normed.tokens <= Helper::TOKENS;
-        let with_input = self.help.is_some() && is_step && wanted == Fetched::Scores;
-        if with_input {
-            self.convert_to(after(self.buffers.routes, places.input), normed, self.shape.hidden, Form::F32, 0)?;
-            len += normed.tokens * self.shape.hidden;
-        }
+        let len = self.gather_routes(wanted)?;
         self.queue.download(self.buffers.routes, len, &mut self.values)?;
-
-        let picks_at = |start: usize| bytemuck::cast_slice::<f32, Pick>(&self.values[start..][..places.scores]);
-        let routes = &mut self.routing.routes;
-        picks_at(0).clone_into(&mut routes.picks);
-        self.values.get(places.scores..places.ranking).unwrap_or_default().clone_into(&mut routes.scores);
-        self.values
-            .get(places.ranking..2 * places.ranking - places.scores)
-            .unwrap_or_default()
-            .clone_into(&mut routes.ranking);
-        routes.group(&self.shape.mixture);
-        if let Some(early) = self.routing.early.as_mut().filter(|_| wanted == Fetched::Scores) {
-            early.picks = Some(picks_at(places.early).to_vec());
+        let early_picks = self.read_routes();
+        if let Some(early) = self.routing.early.as_mut() {
+            early.picks = early_picks;
         }
-        if let Some(help) = self.help.as_mut().filter(|_| with_input) {
-            self.values[places.input..].clone_into(&mut help.values);
-            help.input = Some(normed);
-        }
+        let input = (len > self.places().input).then(|| self.input(Buffer::Normed));
+        self.help.iter_mut().for_each(|help| help.input = input);
         self.routing.fetched = wanted;
         Ok(())
+    }
+
+    /// Puts what the host wants in `buffers.routes`, and returns its length.
+    pub(super) fn gather_routes(&mut self, wanted: Fetched) -> Result<usize> {
+        self.pick()?;
+        let places = self.places();
+        let normed = self.input(Buffer::Normed);
+        if wanted < Fetched::Scores {
+            return Ok(places.scores);
+        } else if self.help.is_none() || self.batch.is_prefill || normed.tokens > Helper::TOKENS {
+            return Ok(places.input);
+        }
+        self.convert_to(after(self.buffers.routes, places.input), normed, self.shape.hidden, Form::F32, 0)?;
+        Ok(places.input + normed.tokens * self.shape.hidden)
+    }
+
+    /// Takes that from `values`. Returns the early picks, if they are there.
+    pub(super) fn read_routes(&mut self) -> Option<Vec<Pick>> {
+        let places = self.places();
+        let part = |start: usize, len: usize| self.values.get(start..start + len);
+        let scores = places.ranking - places.scores;
+        let routes = &mut self.routing.routes;
+        bytemuck::cast_slice(&self.values[..places.scores]).clone_into(&mut routes.picks);
+        part(places.scores, scores).unwrap_or_default().clone_into(&mut routes.scores);
+        part(places.ranking, scores).unwrap_or_default().clone_into(&mut routes.ranking);
+        routes.group(&self.shape.mixture);
+        if let Some(help) = &mut self.help {
+            self.values.get(places.input..).unwrap_or_default().clone_into(&mut help.values);
+        }
+        part(places.early, places.scores).map(|picks| bytemuck::cast_slice(picks).to_vec())
     }
 
     pub(super) fn overrule(&mut self, experts: &[u32]) -> Result<()> {

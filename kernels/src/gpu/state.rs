@@ -1,6 +1,6 @@
 //! What the scheduler keeps between operations.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::arguments::{Tile, after};
@@ -103,6 +103,8 @@ pub struct Fused {
     pub table: Arc<Table>,
     /// If they are streamed: the down matrix of each branch that has run, with the shared expert's last.
     pub downs: Vec<Tile>,
+    /// Whether the kernels get those from the host's answer instead.
+    pub is_answered: bool,
 }
 
 /// The CPU's side of a GPU that it computes some experts for.
@@ -162,6 +164,10 @@ pub struct Gpu {
     pub group: Group,
     pub forecaster: Option<Forecaster>,
     pub fused: Option<Fused>,
+    /// The layers whose questions have been listed, the length of each, and the answer to the one that has been heard.
+    pub unanswered: VecDeque<Arc<Table>>,
+    pub question_len: usize,
+    pub answer: Option<Vec<Tile>>,
     /// Where the shared expert has left its rows.
     pub shared_output: Address,
     pub ran: Ran,
@@ -199,6 +205,9 @@ impl Gpu {
             group: Group::default(),
             forecaster: None,
             fused: None,
+            unanswered: VecDeque::new(),
+            question_len: 0,
+            answer: None,
             shared_output: 0,
             ran: Ran::default(),
             help: None,

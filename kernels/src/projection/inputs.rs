@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::format::panel::{GROUP, Panel};
-use crate::math::{ROUNDER, pack_rounded};
-use crate::simd::{Simd, each, unrolled, with_simd};
+use crate::math::pack_rounded;
+use crate::simd::{ROUNDER, Simd, each, unrolled, with_simd};
 use crate::{Activations, Format, Isa};
 
 /// Tokens in a tile. That many rows of 4,096 activations stay in a core's second-level cache.

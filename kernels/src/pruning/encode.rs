@@ -5,9 +5,9 @@ use super::grade::{FIELDS, Grade};
 use crate::Format;
 use crate::format::layouts::bits;
 use crate::format::panel::{GROUP, Group, Panel, STRIP};
-use crate::math::{ROUNDER, pack_rounded};
+use crate::math::pack_rounded;
 use crate::projection::Ahead;
-use crate::simd::{Simd, each};
+use crate::simd::{ROUNDER, Simd, each};
 
 /// Fills `out` from whole panels of rows. Returns the largest sum of the squares of a row's weights and offsets.
 #[inline(always)]

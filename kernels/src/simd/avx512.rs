@@ -4,8 +4,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Simd, each, unrolled};
-use crate::math::ROUNDER;
+use super::{ROUNDER, Simd, each, unrolled};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx512(());

@@ -138,3 +138,6 @@ macro_rules! unrolled {
     })*};
 }
 pub(crate) use unrolled;
+
+/// At 1.5 * 2^23 a float's last place is worth 1, so adding this rounds and leaves the integer in the low bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;

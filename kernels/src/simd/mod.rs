@@ -46,7 +46,7 @@ mod interface;
 mod isa;
 
 pub use interface::Simd;
-pub(crate) use interface::{array, each, unrolled};
+pub(crate) use interface::{ROUNDER, array, each, unrolled};
 pub use isa::Isa;
 pub(crate) use isa::with_simd;
 pub use scalar::Scalar;

@@ -9,8 +9,8 @@ use particle_kernels::projection::{Inputs, as_on_gpu};
 use particle_kernels::validate::sample::{Outputs, Sample, capacity};
 use particle_kernels::validate::{self, Check};
 use particle_kernels::{
-    Activations, AttentionShape, Backend, Batch, Buffer, Choice, Dense, Device, Format, Gating, Isa, KvType, Matrix,
-    MixerShape, Mixture, PageKind, Rope, RopeStyle, Segment, Shape,
+    Activations, AttentionShape, Backend, Batch, Buffer, Choice, Dense, Device, Draw, Format, Gating, Isa, KvType,
+    Matrix, Memory, MixerShape, Mixture, PageKind, Rope, RopeStyle, Segment, Shape,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -129,6 +129,38 @@ fn the_cpu_can_give_the_same_bits(connect: Connect, tokens: usize) {
     }
 }
 
+/// The row is longer than a block, and each of its logits comes several times.
+fn draws_are_those_of_the_host(connect: Connect, rounds: u64) {
+    let shape = Shape { vocabulary: 7 * 701, ..Sample::shape() };
+    let random = |rows, seed| Matrix::random(Format::F32, rows, shape.hidden, seed, 0.5).unwrap();
+    let repeated = Memory::copy_of(&random(701, 2).bytes().repeat(7)).unwrap();
+    let head = Matrix { memory: repeated, offset: 0, rows: shape.vocabulary, ..random(701, 2) };
+    let norm = random(1, 1);
+    let mut gpu = Gpu::new(connect(), &shape, capacity(&[1]), &Choice::fastest(1)).unwrap();
+    [&norm, &head].into_iter().for_each(|weights| gpu.keep(weights).unwrap());
+    gpu.open_page(PageKind::Full, 0, None).unwrap();
+    let segments = vec![Segment { tokens: 1, pages: vec![0], ..Segment::default() }];
+    gpu.begin(Batch { segments, is_prefill: false }, random(1, 3).floats()).unwrap();
+    gpu.normalize(&norm).unwrap();
+    let logits = gpu.logits(&head, 0..1, &[]).unwrap().values.to_vec();
+    let mut ranked = Vec::from_iter(0..logits.len());
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+
+    let limits = [(0, 1.0, 0.0), (0, 0.2, 0.0), (0, 1.0, 0.8), (3, 1.0, 0.0), (128, 0.9, 0.1)];
+    for (seed, (top_k, top_p, min_p)) in (1..).zip((0..rounds).flat_map(|_| limits)) {
+        let random = u64::wrapping_mul(seed, 0x9e37_79b9_7f4a_7c15);
+        let draw = Draw { temperature: 4.0, top_k, top_p, min_p, random };
+        let mut kept = ranked[..if top_k == 0 { logits.len() } else { top_k as usize }].to_vec();
+        kept.sort_unstable();
+        let scores = Vec::from_iter(kept.iter().map(|&id| logits[id]));
+        let drawn = gpu.logits(&head, 0..1, &[Some(draw)]).unwrap().drawn;
+        for isa in Isa::available() {
+            let expected = kept[draw.among(isa, &scores, logits[ranked[0]], &mut Default::default())];
+            assert_eq!(drawn, [Some(expected as u32)], "{draw:?}, {}", isa.name());
+        }
+    }
+}
+
 /// Every format with the default kernels, and every other kernel once.
 fn every_kernel() -> impl Iterator<Item = Case> {
     let floats = Choice { activations: Activations::F32, kv_type: KvType::F32, ..Choice::fastest(2) };
@@ -164,6 +196,7 @@ fn every_gpu_that_is_present_agrees_with_the_cpu() {
         let connect = || connect(device).unwrap();
         every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
         fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 24, 300);
+        draws_are_those_of_the_host(&connect, 100);
         [1, 7].into_iter().for_each(|tokens| the_cpu_can_give_the_same_bits(&connect, tokens));
     }
 }
@@ -181,6 +214,7 @@ fn the_metal_side_compiles_and_agrees_with_the_cpu_when_emulated() {
         .for_each(|case| drop(case.assert_close(&connect)));
     fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 3, 140);
     the_cpu_can_give_the_same_bits(&connect, 5);
+    draws_are_those_of_the_host(&connect, 2);
 }
 
 #[test]

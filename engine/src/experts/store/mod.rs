@@ -3,9 +3,9 @@
 //! Only the runner's thread changes any state. Read workers get a span of a slot and hand it back, and a slot is
 //! given to a new expert only when no read into it is pending and no kernel still needs it.
 
-mod claims;
 mod guesses;
 mod lending;
+mod unclaimed;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use particle_kernels::routing::Routes;
 use particle_kernels::{Backend, Ffn, Memory, Pick, Routed, Shape};
 
 use crate::experts::cache::Load;
+use crate::experts::claims::Claims;
 use crate::experts::copies::Copies;
 use crate::experts::health::Health;
 use crate::experts::hybrid::Hybrid;
@@ -28,7 +29,6 @@ use crate::experts::uploads::Uploads;
 use crate::metrics::Recorder;
 use crate::settings::Io;
 use crate::{Error, Model, Result, Settings};
-use claims::Claims;
 
 /// How often a wait for the disk looks at the cancel flag.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -132,6 +132,14 @@ impl Store {
     /// Whether the slots are in a GPU's own memory.
     pub fn has_bus(&self) -> bool {
         self.copies.is_some()
+    }
+
+    /// Whether a GPU may ask for a layer's experts as it runs. It spins until the answer, which a disk would hold up for too
+    /// long, and it sends one early router's picks.
+    pub fn can_answer(&self) -> bool {
+        let experts = self.layers.len() * self.model.config.shape.mixture.experts;
+        let are_in_host = self.copies.as_ref().is_some_and(|copies| copies.uploads.held() == experts);
+        are_in_host && self.deferred && !self.planner.steers() && self.planner.depth <= 1
     }
 
     /// Whether the CPU may compute experts for that GPU.
@@ -285,7 +293,8 @@ impl Store {
                 self.source.check(Unchecked { layer, jobs: &jobs, pool, metrics: &mut recorder.metrics })?;
             }
             backend.run_jobs(&jobs, split)?;
-            if !self.waiting.is_empty() {
+            // One token's experts never wait for each other's slots.
+            if !self.waiting.is_empty() && backend.tokens() > 1 {
                 backend.finish()?;
             }
             let part_run = |expert: Option<usize>| jobs.iter().find(|job| job.expert == expert).map(|job| job.part);

@@ -4,7 +4,7 @@ mod mixers;
 mod ngrams;
 mod residual;
 
-use particle_kernels::Buffer::{Branch, Normed, Packed, Residual, Spare};
+use particle_kernels::Buffer::{Branch, Residual, Spare};
 use particle_kernels::{Combination, FeedForward, Layer, Map};
 
 use super::pass::Pass;
@@ -61,9 +61,6 @@ fn feed_forward(pass: &mut Pass, layer: &Layer) -> Result<()> {
             is_shared_gated: shared_gate.is_some(),
             to: if residual::is_plain(pass.shape) { Residual } else { Branch },
         };
-        if let Some(gate) = shared_gate {
-            pass.project(gate, Normed, Packed)?;
-        }
         if let Some(norms) = norms {
             let [shared_sum, routed_sum] = [Branch, Spare].map(|buffer| buffer.rows(pass.shape.hidden));
             pass.sum_experts(&layer.feed_forward, Combination { routed: false, ..sum })?;

@@ -198,22 +198,39 @@ mod tests {
             assert!(refusal.starts_with("`gpu-memory`: ") && refusal.contains("need at least"), "{refusal}");
             assert_eq!(resident.host_bytes() == resident.total(), is_host_memory);
         }
+    }
 
-        let on_metal = |settings: Settings| {
-            divide(&model, &settings, Device::Metal, gpu::Room { free: 8 << 30, is_host_memory: true }, None).unwrap()
-        };
-        let resident = on_metal(Settings { prefill_chunk: Some(Count(STREAMED_BATCH)), ..Settings::default() });
-        let ceiling = Size(resident.total() - resident.experts / 4);
-        let streamed = on_metal(Settings { gpu_memory: Some(ceiling), ..Settings::default() });
-        assert!(streamed.batch > STREAMED_BATCH && streamed.slots_lent_to(STREAMED_BATCH, 1) == 0);
-        for tokens in [1, STREAMED_BATCH + 1, streamed.batch / 2, streamed.batch] {
-            let lent = streamed.slots_lent_to(tokens, 1);
-            let capacity = Capacity { batch: streamed.batch_with(lent), ..streamed.capacity() };
-            assert!(capacity.batch >= tokens && streamed.slots >= Some(lent + model.config.shape.mixture.top_k));
-            assert!(
-                gpu::scratch_bytes(&model.config.shape, capacity)
-                    <= streamed.scratch + lent as u64 * streamed.slot_bytes
-            );
+    #[test]
+    fn a_prompt_fits_the_slots_that_it_borrows_and_never_borrows_for_window_pages() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, device) in
+            ["tiny", "tiny-gpt-oss"].into_iter().flat_map(|name| [(name, Device::Metal), (name, Device::Cuda)])
+        {
+            let path = folder.path().join(format!("{name}-{device}.gguf"));
+            Preset { experts: 128, ..Preset::named(name).unwrap() }.write(&path, 1, &mut |_, _, _| {}).unwrap();
+            let model = Model::open(path).unwrap();
+            let shape = &model.config.shape;
+            let plan = |gpu_memory| {
+                let room = gpu::Room { free: 8 << 30, is_host_memory: device == Device::Metal };
+                divide(&model, &Settings { gpu_memory, ..Settings::default() }, device, room, None)
+            };
+            let resident = plan(None).unwrap();
+            let ceilings = (1..).map(|steps| resident.total().saturating_sub(steps * resident.slot_bytes));
+            let plans =
+                ceilings.take_while(|&ceiling| ceiling > 0).filter_map(|ceiling| plan(Some(Size(ceiling))).ok());
+            let borrowing = Vec::from_iter(plans.filter(|plan| plan.batch > plan.own_batch));
+            assert!(!borrowing.is_empty(), "{name} on {device}");
+            for plan in borrowing {
+                assert_eq!(plan.slots_lent_to(STREAMED_BATCH, 1), 0);
+                let windows = plan.batch as u64 * plan.window_bytes_per_token();
+                for tokens in [1, plan.own_batch + 1, plan.batch / 2, plan.batch] {
+                    let lent = plan.slots_lent_to(tokens, 1);
+                    let capacity = Capacity { batch: plan.batch_with(lent), ..plan.capacity() };
+                    assert!(capacity.batch >= tokens && plan.slots >= Some(lent + shape.mixture.top_k));
+                    let available = plan.scratch + lent as u64 * plan.slot_bytes;
+                    assert!(gpu::scratch_bytes(shape, capacity) + windows <= available, "{tokens} tokens: {plan:?}");
+                }
+            }
         }
     }
 }

@@ -152,6 +152,14 @@ impl Driver for Cuda {
         })
     }
 
+    fn poll(&mut self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        match unsafe { sys::cuStreamQuery(self.stream.raw()) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(()),
+            state => Ok(state.result()?),
+        }
+    }
+
     fn wait(&mut self) -> Result<()> {
         Context::get()?;
         // Now the host has time for this, and afterwards the GPU would be waiting for it.

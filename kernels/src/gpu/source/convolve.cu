@@ -24,7 +24,10 @@ KERNEL {
     if (channel >= CHANNELS || first >= stretch.tokens) return;
     u32 count = smaller(SLICE, stretch.tokens - first);
     bool is_unit = BLOCK_ID.y < UNITS;
-    float results[SLICE];
+    float results[SLICE], latest[REACH + 1];
+    UNROLL for (u32 row = 0; row < REACH; row++) {
+        if (first == 0) latest[row] = input_at(a, stretch, stretch.tokens + row, channel);
+    }
     UNROLL for (u32 token = 0; token < SLICE; token++) {
         if (token >= count) continue;
         float sum = 0.0f;
@@ -46,7 +49,7 @@ KERNEL {
         }
         a.output[(u64)(stretch.row + first + token) * CHANNELS + channel] = results[token];
     }
-    for (u32 row = 0; row < REACH && first == 0; row++) {
-        stretch.to[a.place + row * CHANNELS + channel] = input_at(a, stretch, stretch.tokens + row, channel);
+    UNROLL for (u32 row = 0; row < REACH; row++) {
+        if (first == 0) stretch.to[a.place + row * CHANNELS + channel] = latest[row];
     }
 }

@@ -63,6 +63,9 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     return low;
 }
 
+// The same, but a nibble from 8 up gives 0. The bytes must be below 128.
+INLINE u32 pick_or_zero(u32 low, u32 high, u32 selector) { return pick_bytes(low, high, selector); }
+
 // The 32 bits of `high:low` from bit `shift` on, which is below 32.
 INLINE u32 funnel(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
 
@@ -102,6 +105,8 @@ INLINE void admit_next() {
 
 // Lets a kernel that is admitted from now on see this thread's writes before it awaits its inputs.
 INLINE void publish() { __threadfence(); }
+
+INLINE void publish_to_host() { __threadfence_system(); }
 
 INLINE u32 shared_address(const void* at) { return (u32)__cvta_generic_to_shared(at); }
 

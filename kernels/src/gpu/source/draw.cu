@@ -4,6 +4,7 @@
 // Loads that a thread has in flight.
 #define AT_ONCE 8
 
+#define DRAW_WORDS 6
 struct Draw {
     float temperature;
     u32 top_k;
@@ -13,7 +14,8 @@ struct Draw {
 
 struct Arguments {
     DEVICE const float* logits;
-    DEVICE const volatile Draw* draws;
+    // A `Draw` for each row, in the host's memory.
+    DEVICE const volatile u32* draws;
     // For each row, an index and its logit's bits. If a logit is not finite, it is that one.
     DEVICE uint2* drawn;
     u64 length;
@@ -82,10 +84,13 @@ INLINE Tally tally(Row row, u32 start, u32 share, u64 bar, bool weighs, u32 memb
 KERNEL {
     SHARED_ARRAY(u64, parts, WARPS);
     SHARED_ARRAY(u64, highest, THREADS);
+    SHARED_ARRAY(u32, given, DRAW_WORDS);
     admit_next();
     u32 member = THREAD_ID;
-    DEVICE const volatile Draw* given = a.draws + BLOCK_ID.x;
-    Draw draw = {given->temperature, given->top_k, given->top_p, given->min_p, given->random};
+    // Each read crosses the bus, so there is only one.
+    if (member < DRAW_WORDS) given[member] = a.draws[BLOCK_ID.x * DRAW_WORDS + member];
+    block_barrier();
+    Draw draw = {float_of(given[0]), given[1], float_of(given[2]), float_of(given[3]), (u64)given[5] << 32 | given[4]};
     await_inputs();
     Row row = {a.logits + BLOCK_ID.x * a.length, (u32)a.length, 0.0f, draw.temperature};
     u32 whole = CEIL_DIV(row.length, WARPS);

@@ -125,6 +125,19 @@ INLINE Words levels(Words packed, u32 side) {
     return nibbles_looked_up(packed, side, quad_of(0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u));
 }
 
+// Twice the FP4 values of the lower or the upper nibbles of `packed`, plus 12. The top bit of each is its sign.
+INLINE Words fp4_codes(Words packed, u32 side) {
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        u32 codes[2];
+        UNROLL for (u32 j = 0; j < 2; j++) {
+            u32 nibbles = packed.at[i] >> 16 * j, positive = pick_or_zero(0x03020100u, 0x0c080604u, nibbles);
+            codes[j] = 0x0c0c0c0cu + positive - pick_or_zero(0x03020100u, 0x0c080604u, nibbles ^ 0x8888u);
+        }
+        packed.at[i] = pick_bytes(codes[0], codes[1], 0x6420u + 0x1111u * side);
+    }
+    return packed;
+}
+
 // Puts bit j of `flags` at bit `to` of byte j. The product spreads a nibble over four bytes.
 INLINE Words with_flags(Words codes, u32 flags, u32 to) {
     UNROLL for (u32 i = 0; i < 4; i++) codes.at[i] |= ((flags >> 4 * i & 15) * 0x00204081u & 0x01010101u) << to;
@@ -181,9 +194,8 @@ INLINE Run read_run(Bytes block, u32 piece, u32 side) {
     }
     return centred(codes, factor(block), 1.0f);
 #elif FORMAT == MXFP4
-    // The exponent of an FP32 scale, then 32 nibbles. The table holds twice the values of FP4, plus 12.
-    uint4 table = quad_of(0x0f0e0d0cu, 0x18141210u, 0x090a0b0cu, 0x00040608u);
-    Words codes = nibbles_looked_up(unaligned(block + 1), side, table);
+    // The exponent of an FP32 scale, then 32 nibbles.
+    Words codes = fp4_codes(unaligned(block + 1), side);
     return centred(codes, float_of(weight_byte(block) << 23) * 0.5f, 12.0f);
 #elif FORMAT == IQ2_XXS
     // A factor, then for each piece: four indices, and a word of 28 signs and a 4-bit scale.

@@ -48,6 +48,16 @@ INLINE float mapped(CONSTANT Arguments& a, u32 row, u32 i, DEVICE const float* x
     return sum / (float)a.from.runs;
 }
 
+// A thread's share of a norm's weights, which begin at `first`, and of its gates.
+INLINE void read_slice(CONSTANT Arguments& a, u32 first, DEVICE const float* g, u32 start, THREAD float* weights,
+                       THREAD float* gates) {
+    UNROLL for (u32 j = 0; j < SLICE / LANES; j++) {
+        u32 i = smaller(start + j * LANES, a.from.len - 1);
+        weights[j] = a.weights != nullptr ? a.weights[first + i] : 1.0f;
+        gates[j] = GATE != 0 ? g[a.gates.len == 1 ? 0 : i] : 0.0f;
+    }
+}
+
 KERNEL {
     admit_next();
     if (MAP == MAP_NORM && a.weights != nullptr && BLOCK_ID.x + BLOCK_ID.y == 0 && THREAD_ID < 32) {
@@ -62,6 +72,10 @@ KERNEL {
     DEVICE float* y = run_at(a.to, BLOCK_ID.x, run);
 #if MAP >= MAP_NORM
     SHARED_ARRAY(float, partials, WARPS);
+    u32 first = a.weights != nullptr ? run * len % a.weight_count : 0;
+    // These loads overlap those of the sum. Most runs are one slice.
+    float weights[SLICE / LANES], gates[SLICE / LANES];
+    read_slice(a, first, g, member, weights, gates);
     float sum = 0.0f;
     for (u32 start = member; start < len; start += SLICE) {
         UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
@@ -77,13 +91,12 @@ KERNEL {
         return;
     }
     float scale = norm_factor(sum, MAP == MAP_UNIT ? 1 : len);
-    u32 first = a.weights != nullptr ? run * len % a.weight_count : 0;
     for (u32 start = member; start < len; start += SLICE) {
         float results[SLICE / LANES];
-        UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
-            u32 i = start + j < len ? start + j : start;
-            results[j / LANES] = x[i] * scale * (a.weights != nullptr ? a.weights[first + i] : 1.0f);
-            if (GATE != 0) results[j / LANES] = gated(GATE, results[j / LANES], g[a.gates.len == 1 ? 0 : i]);
+        if (start != member) read_slice(a, first, g, start, weights, gates);
+        UNROLL for (u32 j = 0; j < SLICE / LANES; j++) {
+            results[j] = x[start + j * LANES < len ? start + j * LANES : start] * scale * weights[j];
+            if (GATE != 0) results[j] = gated(GATE, results[j], gates[j]);
         }
         UNROLL for (u32 j = 0; j < SLICE; j += LANES) {
             if (start + j < len) y[start + j] = results[j / LANES];

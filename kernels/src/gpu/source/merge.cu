@@ -8,8 +8,10 @@
 KERNEL {
     SHARED_ARRAY(float, merged, WARPS * PART);
     admit_next();
-    await_inputs();
+    // The token was final when the projections admitted the kernel before.
     u32 lane = THREAD_ID % 32, warp = THREAD_ID / 32, last = a.tokens[BLOCK_ID.x].position;
+    float sink = SINKS ? a.sinks[BLOCK_ID.y] : 0.0f;
+    await_inputs();
     u32 runs = last / RUN - earliest(last) / RUN + 1;
     DEVICE const float* parts = a.parts + (BLOCK_ID.x * HEADS + BLOCK_ID.y) * a.runs * PART;
     float largest = LOWEST, total = 0.0f, sums[PER_LANE];
@@ -39,7 +41,7 @@ KERNEL {
     SHARED const float* own = merged + lane % WARPS * PART;
     largest = warp_max(own[VALUE_SIZE]);
     float share = exp(own[VALUE_SIZE] - largest), all = warp_sum(lane < WARPS ? share * own[VALUE_SIZE + 1] : 0.0f);
-    if (SINKS) all += exp(a.sinks[BLOCK_ID.y] - largest);
+    if (SINKS) all += exp(sink - largest);
     UNROLL for (u32 first = 0; first < VALUE_SIZE; first += THREADS) {
         u32 i = first + THREAD_ID;
         float sum = 0.0f;

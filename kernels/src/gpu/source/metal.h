@@ -62,6 +62,10 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     return picked;
 }
 
+INLINE u32 pick_or_zero(u32 low, u32 high, u32 selector) {
+    return pick_bytes(low, high, selector) & pick_bytes(~0u, 0, selector >> 1 & 0x4444u);
+}
+
 INLINE u32 funnel(u32 low, u32 high, u32 shift) { return u32((u64(high) << 32 | low) >> shift); }
 
 #define LOAD_WEIGHTS(type, at) (*(device const type*)(at))
@@ -73,6 +77,7 @@ INLINE void prefetch(device const u8*, u32, u32) {}
 INLINE void await_inputs() {}
 INLINE void admit_next() {}
 INLINE void publish() {}
+INLINE void publish_to_host() {}
 
 // 8 by 8 floats that a warp holds between its lanes. All of them call each function, with the same arguments.
 typedef metal::simdgroup_float8x8 Square;

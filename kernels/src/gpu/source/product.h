@@ -6,11 +6,14 @@
 // TILES_PICKED: one token. The list holds every expert, then the shared one, and the router's logits pick from it.
 // TILES_HEADS: as TILES_DIRECT, for each of HEADS matrices. A row is `token * HEADS + head`.
 // TILES_GIVEN: one token. The arguments hold GIVEN tiles, of experts that the host has found in their slots.
+// TILES_ANSWERED: the same, but listen.cu has left a tile for each branch.
 #define TILES_DIRECT 0
 #define TILES_LISTED 1
 #define TILES_PICKED 2
 #define TILES_HEADS 3
 #define TILES_GIVEN 4
+#define TILES_ANSWERED 5
+#define IS_STREAMED (TILES == TILES_GIVEN || TILES == TILES_ANSWERED)
 #define GIVEN (TOP_K + 1)
 
 // With BIASED, a product includes its bias.
@@ -61,6 +64,10 @@ INLINE Tile tile_at(CONSTANT Arguments& a, u32 index) {
 #if TILES == TILES_LISTED || TILES == TILES_PICKED
     DEVICE const Tile* at = a.tiles + index;
     Tile tile = {at->weights, at->up, BIASED ? at->bias : nullptr, BIASED ? at->up_bias : nullptr, at->first, at->count};
+#elif TILES == TILES_ANSWERED
+    // Volatile, because a kernel may read it before `await_inputs`, when a cache could hold an older layer's.
+    DEVICE const volatile Tile* at = a.tiles + index;
+    Tile tile = {at->weights, at->up, BIASED ? at->bias : nullptr, BIASED ? at->up_bias : nullptr, index, 1};
 #elif TILES == TILES_GIVEN
     CONSTANT Tile* at = &a.given[index];
     Tile tile = {at->weights, at->up, at->bias, at->up_bias, at->first, 1};
@@ -78,7 +85,7 @@ INLINE u32 output_row(CONSTANT Arguments& a, Tile tile, u32 token) {
 }
 
 INLINE u64 input_row(CONSTANT Arguments& a, Tile tile, u32 token) {
-    if (TILES == TILES_PICKED || TILES == TILES_GIVEN) return 0;
+    if (TILES == TILES_PICKED || IS_STREAMED) return 0;
     u32 row = output_row(a, tile, token), routed = (u32)a.tokens * TOP_K;
     return !PER_TOKEN ? row : row < routed ? row / TOP_K : row - routed;
 }

@@ -1,6 +1,8 @@
 // A team of LANES lanes shares the columns of ROWS rows at a time, STEPS times. Only LANES affects the bits.
 // With BESIDE it shares no data with the kernels that are still running, and waits for them only at its end.
 
+// Such a kernel converts its input while it waits to hear which weights it has.
+#define LEARNS_LATE (TILES == TILES_PICKED || TILES == TILES_ANSWERED)
 #define TEAM_WARPS (LANES / 32)
 #define TEAMS (THREADS / LANES)
 #define BLOCK_ROWS (STEPS * TEAMS * ROWS)
@@ -21,14 +23,14 @@ KERNEL {
     Tile tile = tile_at(a, TILES == TILES_PICKED ? EXPERTS : BLOCK_ID.x);
     if (TILES == TILES_LISTED && tile.count == 0) return;
     Stream stream = {tile, block_row + member / LANES * ROWS, TEAMS * ROWS, member, ring};
-    if (TILES != TILES_PICKED || BLOCK_ID.x == TOP_K) open_stream(a, stream);
+    if (!LEARNS_LATE || (TILES == TILES_PICKED && BLOCK_ID.x == TOP_K)) open_stream(a, stream);
 #if FORECASTS > 0
     for (u32 i = member / 32; i < FORECASTS; i += WARPS) {
         prefetch(a.forecasts[i].start + BLOCK_ID.y * a.forecasts[i].bytes, (u32)a.forecasts[i].bytes, lane);
     }
 #endif
-    if (TILES != TILES_LISTED && TILES != TILES_PICKED && !BESIDE) await_inputs();
-    if (TILES != TILES_PICKED) admit_next();
+    if (TILES != TILES_LISTED && !LEARNS_LATE && !BESIDE) await_inputs();
+    if (!LEARNS_LATE) admit_next();
 
     Operands operands;
     operands.first_run = 0;
@@ -47,7 +49,7 @@ KERNEL {
         UNROLL for (u32 token = 0; token < TOKENS; token++) staged[token * INPUT_QUADS + quad] = quads[token];
     }
 #elif STAGED
-    // With TILES_PICKED this is the router's input too, which was final when the router admitted this kernel.
+    // With LEARNS_LATE this is the router's input too, which was final when the router admitted this kernel.
     SHARED_ARRAY(uint4, staged, INPUT_QUADS);
     SHARED_ARRAY(float, partials, PARTIALS);
     convert_row(a.input + input_row(a, tile, 0) * (LENGTH / 4), a.norm, staged, partials, member);
@@ -78,15 +80,27 @@ KERNEL {
         open_stream(a, stream);
     }
     tile.first = BLOCK_ID.x, tile.count = 1;
+#elif TILES == TILES_ANSWERED
+    await_inputs();
+    stream.tile = tile_at(a, BLOCK_ID.x);
+    if (stream.tile.weights == nullptr) return;
+    open_stream(a, stream);
+    block_barrier();
 #elif STAGED
     block_barrier();
 #endif
 
+    // The end of the kernel would otherwise wait for memory.
+    if (BIASED && TOKENS == 1 && member * 32 < BLOCK_ROWS / MATRICES + 32) {
+        u32 row = smaller(block_row / MATRICES + member * 32, (u32)a.rows - 1);
+        prefetch_line((Bytes)(stream.tile.bias + row));
+        if (MATRICES == 2) prefetch_line((Bytes)(stream.tile.up_bias + row));
+    }
     ROLLED for (u32 step = 0; step < STEPS; step++) {
         u32 first = (step * TEAMS + member / LANES) * ROWS;
         Sums sums = multiply_step(a, stream, step, operands);
         // Any earlier, the down matrices would hold up these weights.
-        if (TILES == TILES_PICKED && step + 1 == smaller(2, STEPS)) admit_next();
+        if (LEARNS_LATE && step + 1 == smaller(2, STEPS)) admit_next();
         UNROLL for (u32 start = 0; start < SUMS; start += FOLDED) {
             u32 index = start + lane * FOLDED / 32, place = index / ROWS * BLOCK_ROWS + first + index % ROWS;
             float sum = fold(sums, start, lane);

@@ -1,4 +1,4 @@
-// The delta rule. Eight lanes take one value dimension of one head through all tokens, with its state in registers.
+// The delta rule. Eight lanes take COLUMNS value dimensions of one head through all tokens, with their state in registers.
 // A head's state is `[value dimension][key dimension]`.
 
 #define QUADS (HEAD_SIZE / 32)
@@ -8,78 +8,96 @@
 #define QKV_WIDTH (CHANNELS + VALUE_WIDTH + 2 * VALUE_HEADS)
 // So many betas lie together, and then their alphas.
 #define BETAS (GROUPED ? VALUE_HEADS / KEY_HEADS : VALUE_HEADS)
-// The tokens whose inputs are in shared memory at once. Each has its query, its key and the block's values.
-#define SPAN (HEAD_SIZE > 128 ? 8 : 16)
-#define TOKEN_QUADS (HEAD_SIZE / 2 + THREADS / 32)
+// The inputs of SPAN tokens are in shared memory at once. Each has its query, its key and the block's values.
+#define BLOCK_COLUMNS (THREADS / 8 * COLUMNS)
+#define TOKEN_QUADS (HEAD_SIZE / 2 + BLOCK_COLUMNS / 4)
 
-INLINE float team_sum(THREAD const float* four) {
+// In four short chains, as a token waits for the one before it.
+INLINE float team_dot(THREAD const Floats* a, THREAD const Floats* b) {
+    float four[4] = {0.0f, 0.0f, 0.0f, 0.0f};
+    UNROLL for (u32 i = 0; i < 4 * QUADS; i++) four[i % 4] = fma(a[i / 4].at[i % 4], b[i / 4].at[i % 4], four[i % 4]);
     float value = (four[0] + four[1]) + (four[2] + four[3]);
     UNROLL for (u32 mask = 4; mask > 0; mask /= 2) value += exchange(value, mask);
     return value;
+}
+
+// A thread's share of a span's inputs. Each lane has the gates of one token.
+struct Span {
+    uint4 quads[CEIL_DIV(SPAN * TOKEN_QUADS, THREADS)];
+    float beta, alpha;
+};
+
+INLINE Span read_span(CONSTANT Arguments& a, Stretch stretch, u32 first, u32 head, u32 first_column, u32 member) {
+    Span span;
+    u32 key_head = GROUPED ? head / BETAS : head % KEY_HEADS;
+    UNROLL for (u32 i = 0; i < SPAN * TOKEN_QUADS; i += THREADS) {
+        u64 row = stretch.row + smaller(first + (i + member) / TOKEN_QUADS, stretch.tokens - 1);
+        u32 at = (i + member) % TOKEN_QUADS * 4;
+        u32 column = at < 2 * HEAD_SIZE ? at / HEAD_SIZE * KEY_WIDTH + key_head * HEAD_SIZE + at % HEAD_SIZE
+                                        : 2 * KEY_WIDTH + head * HEAD_SIZE + first_column + at - 2 * HEAD_SIZE;
+        span.quads[i / THREADS] = *(DEVICE const uint4*)(a.input + row * CHANNELS + column);
+    }
+    u64 row = stretch.row + smaller(first + member % 32, stretch.tokens - 1);
+    DEVICE const float* gates = a.qkv + row * QKV_WIDTH + CHANNELS + VALUE_WIDTH + head / BETAS * BETAS + head;
+    span.beta = gates[0], span.alpha = gates[BETAS];
+    return span;
 }
 
 KERNEL {
     SHARED_ARRAY(uint4, staged, SPAN * TOKEN_QUADS);
     admit_next();
     Stretch stretch = stretch_at(a, BLOCK_ID.x);
-    u32 lane = THREAD_ID % 32, part = lane % 8, head = BLOCK_ID.y, column = (BLOCK_ID.z * THREADS + THREAD_ID) / 8;
-    u32 key_head = GROUPED ? head / BETAS : head % KEY_HEADS;
+    u32 part = THREAD_ID % 8, head = BLOCK_ID.y;
+    u32 first_column = BLOCK_ID.z * BLOCK_COLUMNS, column = first_column + THREAD_ID / 8 * COLUMNS;
     u64 own = a.place + (head * HEAD_SIZE + column) * HEAD_SIZE;
     if (stretch.from != nullptr && part < QUADS) prefetch_line((Bytes)(stretch.from + own + 32 * part));
-    if (THREAD_ID < 2) prefetch_line((Bytes)((THREAD_ID == 0 ? a.weights : a.alpha_bias) + head));
+    float rate = a.weights[head], alpha_bias = a.alpha_bias[head];
     await_inputs();
-    Floats state[QUADS];
-    UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
-        state[quad] = floats_of(quad_of(0, 0, 0, 0));
-        if (stretch.from != nullptr) state[quad] = floats_of(((DEVICE const uint4*)(stretch.from + own))[8 * quad + part]);
+    Floats state[COLUMNS][QUADS];
+    UNROLL for (u32 at = 0; at < COLUMNS * QUADS; at++) {
+        uint4 quad = quad_of(0, 0, 0, 0);
+        if (stretch.from != nullptr) quad = ((DEVICE const uint4*)(stretch.from + own))[8 * at + part];
+        state[at / QUADS][at % QUADS] = floats_of(quad);
     }
+    Span span = read_span(a, stretch, 0, head, first_column, THREAD_ID);
     for (u32 first = 0; first < stretch.tokens; first += SPAN) {
-        u32 count = smaller(SPAN, stretch.tokens - first);
-        uint4 quads[CEIL_DIV(SPAN * TOKEN_QUADS, THREADS)];
-        UNROLL for (u32 i = 0; i < SPAN * TOKEN_QUADS; i += THREADS) {
-            u32 token = smaller((i + THREAD_ID) / TOKEN_QUADS, count - 1), at = (i + THREAD_ID) % TOKEN_QUADS * 4;
-            u32 head_start = at < 2 * HEAD_SIZE ? at / HEAD_SIZE * KEY_WIDTH + key_head * HEAD_SIZE
-                                                : 2 * KEY_WIDTH + head * HEAD_SIZE + BLOCK_ID.z * THREADS / 8;
-            u64 row = stretch.row + first + token;
-            quads[i / THREADS] = *(DEVICE const uint4*)(a.input + row * CHANNELS + head_start + at % HEAD_SIZE);
-        }
-        // Each lane works out the gates of one token.
-        u64 gated_row = stretch.row + smaller(first + lane, stretch.tokens - 1);
-        DEVICE const float* gates = a.qkv + gated_row * QKV_WIDTH + CHANNELS + VALUE_WIDTH + head / BETAS * BETAS + head;
-        float alpha = gates[BETAS] + a.alpha_bias[head], betas = sigmoid(gates[0]);
-        float decays = exp(a.weights[head] * (fmax(alpha, 0.0f) + log(1.0f + exp(-fabs(alpha)))));
+        float alpha = span.alpha + alpha_bias, betas = sigmoid(span.beta);
+        float decays = exp(rate * (fmax(alpha, 0.0f) + log(1.0f + exp(-fabs(alpha)))));
         block_barrier();
         UNROLL for (u32 i = 0; i < SPAN * TOKEN_QUADS; i += THREADS) {
-            if (i + THREAD_ID < SPAN * TOKEN_QUADS) staged[i + THREAD_ID] = quads[i / THREADS];
+            if (i + THREAD_ID < SPAN * TOKEN_QUADS) staged[i + THREAD_ID] = span.quads[i / THREADS];
         }
         block_barrier();
+        if (first + SPAN < stretch.tokens) span = read_span(a, stretch, first + SPAN, head, first_column, THREAD_ID);
         // A token's result and the next one's loads then overlap the chain of states.
-        UNROLL_BY_FOUR for (u32 step = 0; step < count; step++) {
-            u64 row = stretch.row + first + step;
-            SHARED const uint4* queries = staged + step * TOKEN_QUADS + part;
-            float value = ((SHARED const float*)(staged + step * TOKEN_QUADS + HEAD_SIZE / 2))[THREAD_ID / 8];
+        UNROLL_BY_FOUR for (u32 step = 0; step < (SPAN > 1 ? smaller(SPAN, stretch.tokens - first) : 1); step++) {
+            SHARED const uint4* inputs = staged + step * TOKEN_QUADS;
             float decay = float_of(shuffle(bits_of(decays), step)), beta = float_of(shuffle(bits_of(betas), step));
             Floats key[QUADS], query[QUADS];
-            // Four short chains, as a token waits for the one before it.
-            float recalled[4] = {0.0f, 0.0f, 0.0f, 0.0f}, results[4] = {0.0f, 0.0f, 0.0f, 0.0f};
             UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
-                key[quad] = floats_of(queries[HEAD_SIZE / 4 + 8 * quad]), query[quad] = floats_of(queries[8 * quad]);
-                UNROLL for (u32 i = 0; i < 4; i++) recalled[i] = fma(state[quad].at[i], key[quad].at[i], recalled[i]);
+                query[quad] = floats_of(inputs[8 * quad + part]);
+                key[quad] = floats_of(inputs[HEAD_SIZE / 4 + 8 * quad + part]);
             }
-            float delta = fma(team_sum(recalled), -decay, value) * beta;
-            UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
-                UNROLL for (u32 i = 0; i < 4; i++) {
-                    state[quad].at[i] = fma(key[quad].at[i], delta, state[quad].at[i] * decay);
-                    results[i] = fma(state[quad].at[i], query[quad].at[i], results[i]);
+            float results[COLUMNS];
+            UNROLL for (u32 c = 0; c < COLUMNS; c++) {
+                float value = ((SHARED const float*)(inputs + HEAD_SIZE / 2))[THREAD_ID / 8 * COLUMNS + c];
+                results[c] = fma(team_dot(state[c], key), -decay, value) * beta;
+            }
+            UNROLL for (u32 c = 0; c < COLUMNS; c++) {
+                UNROLL for (u32 i = 0; i < 4 * QUADS; i++) {
+                    state[c][i / 4].at[i % 4] = fma(key[i / 4].at[i % 4], results[c], state[c][i / 4].at[i % 4] * decay);
                 }
+                results[c] = team_dot(state[c], query) * (1.0f / sqrt((float)HEAD_SIZE));
             }
-            float result = team_sum(results) * (1.0f / sqrt((float)HEAD_SIZE));
-            if (part == 0) a.output[row * VALUE_WIDTH + head * HEAD_SIZE + column] = result;
+            DEVICE float* out = a.output + (u64)(stretch.row + first + step) * VALUE_WIDTH + head * HEAD_SIZE + column;
+            UNROLL for (u32 c = 0; c < COLUMNS; c++) {
+                if (part == 0) out[c] = results[c];
+            }
         }
     }
-    UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
-        Floats four = state[quad];
-        ((DEVICE uint4*)(stretch.to + own))[8 * quad + part] =
+    UNROLL for (u32 at = 0; at < COLUMNS * QUADS; at++) {
+        Floats four = state[at / QUADS][at % QUADS];
+        ((DEVICE uint4*)(stretch.to + own))[8 * at + part] =
             quad_of(bits_of(four.at[0]), bits_of(four.at[1]), bits_of(four.at[2]), bits_of(four.at[3]));
     }
 }

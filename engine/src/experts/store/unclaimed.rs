@@ -3,50 +3,14 @@
 //! A virtual machine's host may take far longer over that than the disk takes over the read. A prompt then passes its
 //! experts through as few new slots as it can, and the others fill up during the reply.
 
-use std::time::Duration;
-
 use particle_kernels::parallel::in_parallel;
 
 use super::Store;
 use crate::experts::cache::{Content, Load};
-use crate::experts::mean::MeanTime;
 use crate::experts::planner::Row;
-use crate::experts::reader::Done;
 use crate::experts::slots::Pages;
 use crate::metrics::Recorder;
 use crate::{Error, Result};
-
-/// Until the read workers have waited so long for pages, that is no reason to cache less.
-const BEARABLE: Duration = Duration::from_millis(500);
-
-#[derive(Default)]
-pub(super) struct Claims {
-    /// Of the reads that claimed their pages.
-    claim_time: MeanTime,
-    read_time: MeanTime,
-    total_claim_time: Duration,
-    /// The layers and slots that the last batch did without.
-    withheld: Vec<(usize, usize)>,
-    is_withholding: bool,
-}
-
-impl Claims {
-    pub fn note(&mut self, done: &Done) {
-        if done.read.is_unclaimed {
-            self.add(done.claim_time, done.times[1] - done.times[0]);
-        }
-    }
-
-    fn add(&mut self, claim_time: Duration, read_time: Duration) {
-        self.claim_time.add(claim_time);
-        self.read_time.add(read_time);
-        self.total_claim_time += claim_time;
-    }
-
-    fn are_slow(&self) -> bool {
-        self.total_claim_time > BEARABLE && self.claim_time.0 > 2 * self.read_time.0
-    }
-}
 
 impl Store {
     /// If pages come slowly, keeps a prompt from `layer`'s unclaimed slots, but for those that one token needs.
@@ -106,23 +70,5 @@ impl Store {
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pages_are_slow_once_they_have_cost_much_and_lately_far_more_than_the_disk() {
-        let are_slow = |spells: &[(u32, u64, u64)]| {
-            let mut claims = Claims::default();
-            for &(reads, claim_ms, read_ms) in spells {
-                (0..reads).for_each(|_| claims.add(Duration::from_millis(claim_ms), Duration::from_millis(read_ms)));
-            }
-            claims.are_slow()
-        };
-        assert!(are_slow(&[(60, 10, 1)]) && are_slow(&[(900, 1, 2), (40, 10, 2)]));
-        assert!(!are_slow(&[(40, 10, 1)]) && !are_slow(&[(900, 10, 6)]));
     }
 }

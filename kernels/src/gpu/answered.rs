@@ -1,0 +1,112 @@
+//! One token's streamed experts, listed before the host knows which they are. See [`super::relay`].
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use super::arguments::{AskArguments, ListenArguments, Tile, words};
+use super::driver::Address;
+use super::experts::{DOWN, GATE_AND_UP};
+use super::kernel::{Kernel, Program};
+use super::product::Tiles;
+use super::relay::{ANSWER, QUESTION, Relay};
+use super::state::{Fetched, Fused, Gpu, Table};
+use crate::grouping::{Job, Part};
+use crate::{Bus, Error, Ffn, Pick, Result};
+
+/// For the trial of a relay.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+impl Gpu {
+    /// Keeps a relay only if a launch returns, and an upload arrives, while a kernel waits. A profiler may allow neither.
+    /// `slot` is the host address of an empty one.
+    pub(super) fn open_relay(&mut self, bus: &dyn Bus, slot: *const u8) -> Result<()> {
+        let mixture = self.shape.mixture;
+        let len = words::<Pick>(2 * mixture.top_k) + 2 * mixture.experts + self.shape.hidden + 8;
+        let mut relay = Relay::new(&mut *self.queue.driver, 4 * len)?;
+        self.listen(relay.address, relay.list().into(), 1)?;
+        self.queue.compile()?;
+        let (arrived, arrival) = mpsc::channel();
+        let abandoned_when_dropped = relay.clone();
+        let (outcome, is_prompt) = std::thread::scope(|scope| {
+            let watch = scope.spawn(move || {
+                let _relay = abandoned_when_dropped;
+                arrival.recv_timeout(PATIENCE).is_ok()
+            });
+            let started = self.queue.submit().and_then(|()| bus.start(&relay.memory, QUESTION..QUESTION + 16, slot));
+            let outcome = started.and_then(|()| std::iter::repeat_with(|| bus.finished()).flatten().next().transpose());
+            let _ = arrived.send(());
+            (outcome, watch.join().is_ok_and(|is_prompt| is_prompt))
+        });
+        self.queue.wait().and(outcome)?;
+        relay.reset();
+        self.queue.relay = is_prompt.then_some(relay);
+        Ok(())
+    }
+
+    /// Lists the wait for an answer of so many `tiles`.
+    fn listen(&mut self, relay: Address, number: u64, tiles: usize) -> Result<()> {
+        let words = tiles * size_of::<Tile>() / 8;
+        let answer = relay + ANSWER as Address;
+        let arguments = ListenArguments { answer, tiles: self.buffers.tables, words: words as u64, number };
+        self.queue.launch(Kernel::new(Program::Listen, words.next_multiple_of(32)), [1; 3], arguments)
+    }
+
+    /// Lists the question, the wait for its answer, and the gate and up matrices. Returns false if it cannot.
+    pub(super) fn list_answered(&mut self, experts: &[Ffn], shared: Option<&Ffn>) -> Result<bool> {
+        let (Some(table), Some(relay)) = (self.streamed_table(experts, shared)?, &mut self.queue.relay) else {
+            return Ok(false);
+        };
+        let address = relay.address;
+        let number = if self.queue.rehearsing { 0 } else { relay.list().into() };
+        self.question_len = self.gather_routes(Fetched::Scores)?;
+        let quads = self.question_len.div_ceil(4) as u64;
+        let to = address + QUESTION as Address;
+        let arguments = AskArguments { from: self.buffers.routes, to, asked: address, quads, number };
+        self.queue.launch(Kernel::new(Program::Ask, 1024), [1; 3], arguments)?;
+
+        let unlike = shared.filter(|_| !table.has_shared);
+        self.run_shared(unlike, Part::GateUp)?;
+        self.run_shared(unlike, Part::Down)?;
+        self.listen(address, number, 2 * table.branches)?;
+        self.gate_up(&table, Tiles::Answered { tiles: self.buffers.tables, count: table.branches })?;
+        self.unanswered.extend((!self.queue.rehearsing).then(|| table.clone()));
+        self.fused = Some(Fused { table, downs: Vec::new(), is_answered: true });
+        Ok(true)
+    }
+
+    /// Waits for the next question, and returns its early picks.
+    pub(super) fn hear_question(&mut self) -> Result<Vec<Pick>> {
+        self.queue.hear(self.question_len, &mut self.values)?;
+        self.answer = self.unanswered.front().map(|table| vec![Tile::default(); 2 * table.branches]);
+        Ok(self.read_routes().unwrap_or_default())
+    }
+
+    /// An answer has a tile for each branch's gate and up matrices, then one for each down matrix.
+    pub(super) fn add_to_answer(&self, answer: &mut [Tile], table: &Table, jobs: &[Job]) -> Result<()> {
+        for job in jobs {
+            for branch in self.branches_of(table, job) {
+                answer[branch] = self.pair(job.ffn, GATE_AND_UP.0)?.tile(branch, 1);
+                answer[table.branches + branch] = self.pair(job.ffn, DOWN.0)?.tile(branch, 1);
+            }
+        }
+        Ok(())
+    }
+
+    /// A branch that the CPU has gets an empty tile. Its `first` counts the mailbox's rows from 1, and `up` is the order's number.
+    pub(super) fn send_answer(&mut self) -> Result<()> {
+        let (Some(mut answer), Some(relay)) = (self.answer.take(), &mut self.queue.relay) else {
+            return Err(Error("the GPU has asked nothing".into()));
+        };
+        if let Some(help) = &mut self.help {
+            for (branch, first) in help.awaited.drain(..).zip(1..) {
+                answer[branch as usize] = Tile { up: help.mailbox.number.into(), first, ..Tile::default() };
+            }
+        }
+        if answer[..answer.len() / 2].iter().any(|tile| tile.weights == 0 && tile.first == 0) {
+            return Err(Error("an expert that was picked has not run".into()));
+        }
+        relay.answer(&answer);
+        self.unanswered.pop_front();
+        Ok(())
+    }
+}
