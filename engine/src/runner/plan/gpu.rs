@@ -126,6 +126,9 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
         let lendable = |slots: usize| {
             slots.saturating_sub(shape.mixture.top_k.max(if device == Device::Cuda { slots / 3 } else { 0 }))
         };
+        // A GPU keeps the pages that a batch's windows have taken, so those cannot be borrowed, and get a small share.
+        let largest = LARGEST_BATCH.min((budget / 64 / windows(1).max(1)) as usize).max(batch);
+        let largest = super::cpu::batch(model, settings, largest)?;
         if !is_fixed {
             let least = if device == Device::Cuda { CUDA_STREAMED_BATCH } else { STREAMED_BATCH };
             // Each further token adds no more than the one before, but for rounding.
@@ -135,8 +138,12 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
                 |slots: usize| lendable(slots.min(shape.mixture.experts)) as u64 * plan.slot_bytes / per_token;
             let borrowed = settings.expert_cache_slots.map_or(batch, |slots| borrowed(slots.0) as usize);
             let own_batch = batch.saturating_sub(borrowed).max(batch.min(least));
-            plan =
-                Plan { own_batch, scratch: buffers(own_batch) + windows(batch), scratch_per_token: per_token, ..plan };
+            plan = Plan {
+                own_batch,
+                scratch: buffers(own_batch) + windows(largest),
+                scratch_per_token: per_token,
+                ..plan
+            };
         }
         // CUDA and its compiler take about as much of the host's memory as of the GPU's.
         let host_overhead = unbounded.overhead + if room.is_host_memory { 0 } else { DRIVER_BYTES };
@@ -151,8 +158,7 @@ fn divide(model: &Model, settings: &Settings, device: Device, room: gpu::Room, a
         let pinned = if room.is_host_memory || has_tier { 0 } else { all.min(spare_host) };
         plan = Plan { slots: Some(slots), experts: slots as u64 * plan.slot_bytes, pinned, ..plan };
         if !is_fixed {
-            // A GPU keeps the pages that a batch's windows have taken, so those cannot be borrowed.
-            plan.batch = if windows(1) == 0 { super::cpu::batch(model, settings, LARGEST_BATCH)? } else { batch };
+            plan.batch = largest;
             plan.batch = plan.batch_with(lendable(slots));
         }
     }
