@@ -208,7 +208,7 @@ pub trait Backend: Dense + Experts + Send {
     }
 
     /// Announces the memory that streamed experts will lie in. If the back end reads a copy, returns what fills it.
-    fn keep_slots(&mut self, _slots: &[Bank]) -> Result<Option<Arc<dyn Bus>>> {
+    fn keep_slots(&mut self, _slots: &[Bank], _may_run_ahead: bool) -> Result<Option<Arc<dyn Bus>>> {
         Ok(None)
     }
 

@@ -27,6 +27,7 @@ pub struct ExpertRunner {
     /// Whether a GPU may run this batch's layers ahead of the host, and those of them that await their experts.
     pub runs_ahead: bool,
     unanswered: Vec<usize>,
+    pub has_run_ahead: bool,
 }
 
 impl ExpertRunner {
@@ -40,6 +41,7 @@ impl ExpertRunner {
             rows: Vec::new(),
             runs_ahead: false,
             unanswered: Vec::new(),
+            has_run_ahead: false,
         }
     }
 
@@ -178,6 +180,7 @@ impl ExpertRunner {
         for layer in self.unanswered.drain(..) {
             let Some(store) = &mut self.store else { continue };
             let early = backend.hear()?;
+            self.has_run_ahead = true;
             recorder.lap(layer, Operation::Router);
             store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
             for (later, ahead) in store.planner.lookahead(layer, &self.rows) {

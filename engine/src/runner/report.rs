@@ -68,7 +68,8 @@ impl Runner {
         let is_used = |name: &str| {
             KERNELS.contains(&name)
                 || (self.plan.device != Device::Cpu && name == "deferred-decode")
-                || (store.is_some_and(Store::has_bus) && ["cpu-share", "emulated-bus-mbps"].contains(&name))
+                || (store.is_some_and(Store::has_bus)
+                    && ["cpu-share", "run-ahead", "emulated-bus-mbps"].contains(&name))
                 || (store.is_some() && STREAMING.contains(&name))
         };
         let mut actual = self.backend.fallbacks();
@@ -76,6 +77,8 @@ impl Runner {
         let tier = store.and_then(Store::health).zip(self.settings.ssd_cache_policy);
         actual.extend(tier.map(|(health, policy)| ("ssd-cache-policy", health.label(policy))));
         actual.extend(store.filter(|store| store.has_bus() && !store.is_hybrid()).map(|_| ("cpu-share", "0".into())));
+        let has_waited = store.is_some_and(Store::has_bus) && !self.experts.has_run_ahead;
+        actual.extend(has_waited.then(|| ("run-ahead", "false".into())));
         // A resident model misses nothing.
         actual.extend((store.is_none() && self.settings.steers()).then(|| ("route-policy", "exact".into())));
         let actual = actual.into_iter().map(|(name, ran)| (name.to_string(), ran));

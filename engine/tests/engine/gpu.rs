@@ -243,8 +243,10 @@ fn a_streamed_prompt_on_cuda_borrows_slots_and_keeps_its_bits() {
 #[test]
 fn a_gpu_that_waits_for_its_experts_is_released_when_the_step_is_cancelled() {
     for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
-        let mut session = gpu.cuda(|| Session::new(tiny(), &settings("backend=cuda expert-cache-slots=6")).unwrap());
+        let mut session =
+            gpu.cuda(|| Session::new(tiny(), &settings("backend=cuda expert-cache-slots=6 run-ahead=true")).unwrap());
         let expected = bits(session.feed(&[5]).unwrap());
+        assert_eq!(session.kernels_used()["run-ahead"], "true");
         session.rewind(0);
         session.take_metrics();
         let cancel = session.cancel_flag();
@@ -340,13 +342,16 @@ fn the_cpu_takes_missed_experts_and_changes_no_bit() {
         assert!(half.cpu_experts * 2 >= half.misses && half.cpu_experts < half.misses, "{half:?}");
         assert!(streamed("emulated-bus-mbps=20 prefetch=0").cpu_experts > 0);
         streamed("threads=3 deferred-decode=false");
+        assert!(streamed("cpu-share=0.5 run-ahead=true").cpu_experts > 0);
+        streamed("cpu-share=0.5 run-ahead=false");
         assert_eq!(run(&model, "expert-cache-slots=6 activations=f32").1.cpu_experts, 0);
 
         // These two have the other nonlinearities, biases, and a norm of the experts' own.
         let is_wanted =
             |model: &&Arc<Model>| gpu.sized(true, ["gpt-oss", "gemma4"].contains(&&*model.config.architecture));
         for model in families().iter().filter(is_wanted).filter(|model| model.config.shape.mixture.experts > 0) {
-            let [uploaded, helped] = [0, 1].map(|share| run(model, &format!("expert-cache-slots=4 cpu-share={share}")));
+            let texts = ["cpu-share=0 run-ahead=false", "cpu-share=1 run-ahead=true"];
+            let [uploaded, helped] = texts.map(|text| run(model, &format!("expert-cache-slots=4 {text}")));
             assert!(helped.0 == uploaded.0 && helped.1.cpu_experts > 0, "{}", model.config.architecture);
         }
     }

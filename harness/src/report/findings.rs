@@ -277,7 +277,7 @@ fn in_effect(reported: &Value) -> BTreeMap<&str, &Value> {
         "prune-head" => reported["decode"]["pruned_steps"] == 0,
         "cache-bias" | "drop-below" => reported["kernels"]["route-policy"].as_str().is_none_or(|name| name == "exact"),
         "route-policy" => is_resident,
-        "cpu-share" | "emulated-bus-mbps" => reported["kernels"][key].is_null(),
+        "cpu-share" | "run-ahead" | "emulated-bus-mbps" => reported["kernels"][key].is_null(),
         // A GPU lists `deferred-decode` among its kernels, streamed or not.
         _ => {
             is_resident && reported["kernels"][key].is_null() && STREAMING.iter().any(|prefix| key.starts_with(prefix))

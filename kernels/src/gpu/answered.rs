@@ -4,6 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use super::arguments::{AskArguments, ListenArguments, Tile, words};
+use super::cuda::stalls::Stall;
 use super::driver::Address;
 use super::experts::{DOWN, GATE_AND_UP};
 use super::kernel::{Kernel, Program};
@@ -25,8 +26,9 @@ impl Gpu {
         let mut relay = Relay::new(&mut *self.queue.driver, 4 * len)?;
         self.listen(relay.address, relay.list().into(), 1)?;
         self.queue.compile()?;
+        relay.stall = Some(Stall::begin());
         let (arrived, arrival) = mpsc::channel();
-        let abandoned_when_dropped = relay.clone();
+        let abandoned_when_dropped = relay.abandoner();
         let (outcome, is_prompt) = std::thread::scope(|scope| {
             let watch = scope.spawn(move || {
                 let _relay = abandoned_when_dropped;

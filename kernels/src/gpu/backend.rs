@@ -251,11 +251,11 @@ impl Backend for Gpu {
         Ok(())
     }
 
-    fn keep_slots(&mut self, slots: &[Bank]) -> Result<Option<Arc<dyn Bus>>> {
+    fn keep_slots(&mut self, slots: &[Bank], may_run_ahead: bool) -> Result<Option<Arc<dyn Bus>>> {
         self.queue.is_streaming = true;
         self.weights.add_banks(&mut *self.queue.driver, slots)?;
         let bus = self.queue.driver.bus();
-        if let Some((bus, (memory, span))) = bus.as_ref().zip(slots.iter().flatten().next()) {
+        if let Some((bus, (memory, span))) = bus.as_ref().filter(|_| may_run_ahead).zip(slots.iter().flatten().next()) {
             self.open_relay(&**bus, memory.raw().as_ptr().wrapping_add(span.start))?;
         }
         Ok(bus)

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use foldhash::HashMap;
 
 use super::arguments::CopyArguments;
+use super::cuda::stalls::Stall;
 use super::driver::{Address, Driver, Launch};
 use super::kernel::{Kernel, Program};
 use super::relay::Relay;
@@ -141,6 +142,8 @@ impl Queue {
 
     /// Starts what has been listed, and makes `out` the `len` values of the GPU's next question.
     pub fn hear(&mut self, len: usize, out: &mut Vec<f32>) -> Result<()> {
+        self.compile()?;
+        self.relay.iter_mut().for_each(|relay| _ = relay.stall.get_or_insert_with(Stall::begin));
         self.submit()?;
         let relay = self.relay.as_ref().filter(|relay| relay.is_awaited());
         let relay = relay.ok_or_else(|| Error("the GPU has no question".into()))?;

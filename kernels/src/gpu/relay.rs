@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::arguments::Tile;
+use super::cuda::stalls::Stall;
 use super::driver::{Address, Driver};
 use crate::{Memory, Result};
 
@@ -16,18 +17,24 @@ pub const QUESTION: usize = 4096;
 /// Each word of an answer has its number in the top byte, so that one read gets both. This one ends every wait.
 const ABANDONED: u8 = 255;
 
-#[derive(Clone)]
 pub struct Relay {
     pub memory: Arc<Memory>,
     pub address: Address,
     listed: u8,
     answered: u8,
+    /// From when the questions are submitted until the last is answered.
+    pub stall: Option<Stall>,
 }
 
 impl Relay {
     pub fn new(driver: &mut dyn Driver, question_bytes: usize) -> Result<Relay> {
         let memory = Memory::zeroed(QUESTION + question_bytes.next_multiple_of(16))?;
-        Ok(Relay { address: driver.share(&memory)?, memory, listed: 0, answered: 0 })
+        Ok(Relay { address: driver.share(&memory)?, memory, listed: 0, answered: 0, stall: None })
+    }
+
+    /// Another handle, which can only abandon the answers.
+    pub fn abandoner(&self) -> Relay {
+        Relay { memory: self.memory.clone(), stall: None, ..*self }
     }
 
     fn asked(&self) -> &AtomicU32 {
@@ -63,6 +70,7 @@ impl Relay {
         for (word, value) in self.words().iter().zip(bytemuck::cast_slice::<_, u64>(tiles)) {
             word.store(u64::from(self.answered) << 56 | value, Ordering::Release);
         }
+        self.stall.take_if(|_| self.listed == self.answered);
     }
 
     /// Lets all kernels that wait go on, without any experts.
@@ -72,6 +80,7 @@ impl Relay {
 
     /// Starts the numbers afresh, so that each step lists the same launches. Nothing may be running.
     pub fn reset(&mut self) {
+        self.stall = None;
         if self.listed != 0 {
             self.listed = 0;
             self.answered = 0;

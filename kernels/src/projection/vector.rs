@@ -141,7 +141,8 @@ fn add_group<S: Simd, const P: usize, const T: usize>(
         each!(t => (&inputs[t].codes[..words], sums[t])),
         each!(p => weights[p].scales[0]),
     );
-    let mut products: [[_; P]; T] = each!(t => each!(p => s.mul_add(weights[p].offsets[0], s.float(sums[t]), dots[t][p])));
+    let mut products: [[_; P]; T] =
+        each!(t => each!(p => s.mul_add(weights[p].offsets[0], s.float(sums[t]), dots[t][p])));
     if halves {
         let sums: [_; T] = each!(t => inputs[t].half_sums[1]);
         let dots: [[_; P]; T] =

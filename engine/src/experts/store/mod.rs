@@ -95,7 +95,7 @@ impl Store {
         let whole = |slots: &LayerSlots| vec![(slots.memory.clone(), 0..room.slots * slots.slot_bytes)];
         let banks =
             if room.is_mirrored { lending::by_slot(&layers, room.slots) } else { layers.iter().map(whole).collect() };
-        let bus = backend.keep_slots(&banks)?;
+        let bus = backend.keep_slots(&banks, settings.run_ahead)?;
         // First, as it needs a little pinned memory, and the experts take all that the system gives.
         let hybrid =
             if bus.is_some() && room.pinned_bytes > 0 { Hybrid::new(&model, settings, backend)? } else { None };

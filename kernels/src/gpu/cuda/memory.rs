@@ -8,6 +8,7 @@ use std::time::Duration;
 use cudarc::driver::{result, sys};
 
 use super::context::Context;
+use super::stalls::between_stalls;
 use super::stream::Stream;
 use crate::gpu::driver::Address;
 use crate::parallel::in_parallel;
@@ -41,7 +42,8 @@ impl Holdings {
     pub fn allocate(&self, bytes: usize) -> Result<Address> {
         Context::get()?;
         // SAFETY: kernels write each buffer before they read it. Unaligned loads may reach into the padding.
-        let address = unsafe { result::malloc_sync(bytes.max(1).next_multiple_of(256)) }.map_err(|cause| {
+        let allocate = || unsafe { result::malloc_sync(bytes.max(1).next_multiple_of(256)) };
+        let address = between_stalls(allocate).map_err(|cause| {
             let mib = bytes.div_ceil(1 << 20);
             let free = result::mem_get_info().map_or(0, |(free, _)| free >> 20);
             Error(format!("{}, when asked for {mib} MiB with {free} MiB free; lower `gpu-memory`", Error::from(cause)))
@@ -69,7 +71,7 @@ impl Holdings {
             let freed = held.allocations.swap_remove(index);
             held.mirrors.retain(|_, (_, copy)| !freed.contains(copy));
             // SAFETY: the caller vouches that nothing uses it. If a call fails, the context is lost, and its memory with it.
-            let _ = Context::get().map(|_| unsafe { result::free_sync(address) });
+            let _ = Context::get().map(|_| between_stalls(|| unsafe { result::free_sync(address) }));
         }
     }
 
@@ -134,7 +136,8 @@ impl Bus for Holdings {
         let start = memory.raw().as_mut_ptr().cast();
         let bytes = memory.raw().len();
         // SAFETY: the pages stay mapped until they are unregistered.
-        unsafe { sys::cuMemHostRegister_v2(start, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }.result()?;
+        between_stalls(|| unsafe { sys::cuMemHostRegister_v2(start, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) })
+            .result()?;
         self.lock().pinned.push(memory.clone());
         Ok(())
     }
@@ -167,9 +170,9 @@ impl Drop for Holdings {
         held.uploads = None;
         let _ = Context::get();
         // SAFETY: nothing uses these any more. If a call fails, the context is lost, and its memory with it.
-        unsafe {
+        between_stalls(|| unsafe {
             held.allocations.iter().for_each(|own| _ = result::free_sync(own.start));
             held.pinned.iter().for_each(|memory| _ = sys::cuMemHostUnregister(memory.raw().as_mut_ptr().cast()));
-        }
+        });
     }
 }
