@@ -254,7 +254,9 @@ fn a_gpu_that_waits_for_its_experts_is_released_when_the_step_is_cancelled() {
         session.set_progress(move |_, layer| cancel.store(layer == last, Ordering::Relaxed));
         assert!(matches!(session.feed(&[5]), Err(Error::Cancelled)));
         let metrics = session.take_metrics();
-        assert_eq!(metrics.hits + metrics.misses, 0, "the last layer is listed before any router is heard");
+        let requests = metrics.hits + metrics.prefetch_used + metrics.misses;
+        let top_k = session.model().config.shape.mixture.top_k as u64;
+        assert_eq!(requests, top_k, "the last layer is listed before the first router is heard");
         session.set_progress(|_, _| ());
         session.cancel_flag().store(false, Ordering::Relaxed);
         assert!(bits(session.feed(&[5]).unwrap()) == expected);
@@ -342,8 +344,8 @@ fn the_cpu_takes_missed_experts_and_changes_no_bit() {
         assert!(half.cpu_experts * 2 >= half.misses && half.cpu_experts < half.misses, "{half:?}");
         assert!(streamed("emulated-bus-mbps=20 prefetch=0").cpu_experts > 0);
         streamed("threads=3 deferred-decode=false");
-        assert!(streamed("cpu-share=0.5 run-ahead=true").cpu_experts > 0);
-        streamed("cpu-share=0.5 run-ahead=false");
+        assert!(streamed("cpu-share=0.5 prefetch=0 run-ahead=true").cpu_experts > 0);
+        streamed("cpu-share=0.5 run-ahead=true");
         assert_eq!(run(&model, "expert-cache-slots=6 activations=f32").1.cpu_experts, 0);
 
         // These two have the other nonlinearities, biases, and a norm of the experts' own.
