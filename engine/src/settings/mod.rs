@@ -137,7 +137,7 @@ settings! {
     /// On CUDA, the share of a step's missed experts that the CPU computes in place of an upload; auto goes by their speeds
     "cpu-share" cpu_share: Option<Fraction> = None;
     /// On CUDA, launch a streamed step's layers before their routers have run; the GPU then asks the host for its experts
-    "run-ahead" run_ahead: bool = false;
+    "run-ahead" run_ahead: bool = true;
     /// Experts cached in each layer, from the model's top-k up; auto is as many as the memory allows
     "expert-cache-slots" expert_cache_slots: Option<Count<1, 65536>> = None;
     /// Which cached expert makes room for a new one

@@ -5,8 +5,8 @@ use crate::{Format, Matrix};
 
 /// Half of a multiprocessor's registers at 56 a thread, which leaves room for the next kernel to start early.
 const BLOCK_WARPS: usize = 18;
-/// A block of that size with more steps than this, and no other block to follow it, is bound by unpacking. It gets a whole multiprocessor.
-const FEW_STEPS: usize = 4;
+/// A block of that size with more steps of two rows than this, and no other block to follow it, is bound by unpacking. It gets a whole multiprocessor.
+const FEW_STEPS: usize = 2;
 const MOST_WARPS: usize = 32;
 /// Longer blocks would leave multiprocessors idle at the end of a large matrix.
 const MOST_STEPS: usize = 8;
@@ -105,7 +105,7 @@ impl Tiling {
         let room = ring.bytes.saturating_sub(ring.input_bytes) / (branches * (self.rows * ring.row_bytes + 104));
         let needed = rows.div_ceil(self.rows * blocks.max(1));
         let long = FEW_STEPS * BLOCK_WARPS + 1..=MOST_STEPS * BLOCK_WARPS;
-        let is_long = ring.bytes > 0 && long.contains(&(needed * branches));
+        let is_long = ring.bytes > 0 && self.rows == 2 && long.contains(&(needed * branches));
         let (warps, resident) = if is_long { (MOST_WARPS, 1) } else { (BLOCK_WARPS, self.resident) };
         let most_teams = (warps * 32 / (self.lanes * branches)).max(1);
         let most_teams = if room >= fewest_teams { most_teams.min(room) } else { most_teams };
