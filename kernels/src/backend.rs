@@ -10,8 +10,8 @@ use crate::cpu::{Delivery, Helper};
 use crate::grouping::{Grouper, Job, Part, Split};
 use crate::routing::Routes;
 use crate::{
-    Attention, Batch, Buffer, Choice, Combination, ConvolutionShape, DeltaNet, Draw, Error, Ffn, Linear, Map, Matrix,
-    Memory, PageKind, Pick, Pool, Result, Router, View,
+    Attention, Batch, Buffer, Choice, Combination, ConvolutionShape, DeltaNet, Draw, Embeddings, Error, Ffn, Linear,
+    Map, Matrix, Memory, PageKind, Pick, Pool, Result, Router, View,
 };
 
 /// Norms, mixers, routers and the head.
@@ -19,7 +19,7 @@ use crate::{
 /// A product reads and writes whole rows, which are as long as its matrices make them.
 pub trait Dense {
     /// Starts a batch. `Residual = embeddings`.
-    fn begin(&mut self, batch: Batch, embeddings: &[f32]) -> Result<()>;
+    fn begin(&mut self, batch: Batch, embeddings: Embeddings) -> Result<()>;
 
     /// Sets a row of `to` for each token.
     fn write(&mut self, to: Buffer, values: &[f32]) -> Result<()>;

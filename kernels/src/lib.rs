@@ -10,6 +10,7 @@ mod choice;
 mod combination;
 pub mod cpu;
 pub mod draw;
+mod embeddings;
 mod format;
 pub mod gpu;
 pub mod grouping;
@@ -39,6 +40,7 @@ pub use batch::{Batch, PAGE, PageKind, Segment, States};
 pub use choice::{Activations, Choice, Device, KvType};
 pub use combination::Combination;
 pub use draw::Draw;
+pub use embeddings::Embeddings;
 pub use format::Format;
 pub use layer::{
     Attention, BranchNorms, DeltaNet, FeedForward, Ffn, Latent, Layer, Linear, Mixer, MixerKind, Ngrams, Norm,

@@ -141,7 +141,10 @@ impl Shape {
         let Mixture { experts, top_k, width, .. } = self.mixture;
         let angles: usize = self.ropes().into_iter().map(Rope::width).sum();
         let buffers: usize = Buffer::ALL.into_iter().map(|buffer| self.width(buffer)).sum();
-        4 * (2 * self.hidden + buffers + angles + self.shared_width + top_k * (width + self.hidden + 4) + 3 * experts)
+        let floats =
+            2 * self.hidden + buffers + angles + self.shared_width + top_k * (width + self.hidden + 4) + 3 * experts;
+        // The CPU also keeps a block's input in 8 bits, with its scales and sums.
+        4 * floats + self.hidden * 3 / 2
     }
 }
 
@@ -213,5 +216,5 @@ pub struct Capacity {
 
 impl Capacity {
     /// Tokens in one call for logits.
-    pub const LOGIT_ROWS: usize = 16;
+    pub const LOGIT_ROWS: usize = 32;
 }

@@ -5,9 +5,17 @@ use particle_kernels::routing::DROPPED;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
     Empty,
-    /// Its memory is working memory for a long prompt, or is not to be touched yet.
+    /// Its memory is working memory for a long prompt.
     Lent,
+    /// It is out of the cache until the batch ends.
+    Withheld,
     Expert(usize),
+}
+
+impl Content {
+    pub fn is_usable(self) -> bool {
+        !matches!(self, Content::Lent | Content::Withheld)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,15 +62,15 @@ impl ExpertCache {
     fn value_in(&self, slot: usize) -> f64 {
         match self.contents[slot] {
             Content::Expert(expert) => self.values[expert],
-            Content::Empty | Content::Lent => f64::NEG_INFINITY,
+            _ => f64::NEG_INFINITY,
         }
     }
 
-    /// The slots that are not lent and hold none of `pinned`, the least valuable first.
-    fn victims(&self, pinned: &[bool]) -> Vec<usize> {
+    /// The usable slots that hold none of `pinned`, the least valuable first.
+    pub fn victims(&self, pinned: &[bool]) -> Vec<usize> {
         let is_free = |&slot: &usize| match self.contents[slot] {
             Content::Empty => true,
-            Content::Lent => false,
+            Content::Lent | Content::Withheld => false,
             Content::Expert(expert) => pinned.get(expert) != Some(&true),
         };
         let mut slots: Vec<_> = (0..self.contents.len()).filter(is_free).collect();
@@ -122,13 +130,6 @@ impl ExpertCache {
         chosen.into_iter().zip(victims).map(|((_, expert), slot)| Load { expert, slot }).collect()
     }
 
-    /// A place for the most valuable of `picked` that is not cached, if one that is worth less and not picked can go.
-    pub fn best_of(&self, picked: &[bool]) -> Option<Load> {
-        let expert = self.split(picked).1.pop()?;
-        let slot = *self.victims(picked).first()?;
-        (self.value_in(slot) < self.values[expert]).then_some(Load { expert, slot })
-    }
-
     /// The most valuable expert that is not cached.
     pub fn best_absent(&self) -> Option<usize> {
         let held = self.marks(self.held());
@@ -139,7 +140,7 @@ impl ExpertCache {
     /// The exchange that would add the most value, and how much, if any would.
     pub fn best_exchange(&self) -> Option<(f64, Load)> {
         let expert = self.best_absent()?;
-        let kept = (0..self.contents.len()).filter(|&slot| self.contents[slot] != Content::Lent);
+        let kept = (0..self.contents.len()).filter(|&slot| self.contents[slot].is_usable());
         let slot = kept.min_by(|&a, &b| self.value_in(a).total_cmp(&self.value_in(b)))?;
         let gain = self.values[expert] - self.value_in(slot).max(0.0);
         (gain > 0.0).then_some((gain, Load { expert, slot }))
@@ -147,7 +148,7 @@ impl ExpertCache {
 
     /// How many more slots could be lent.
     pub fn lendable(&self) -> usize {
-        self.contents.iter().filter(|&&content| content != Content::Lent).count().saturating_sub(self.top_k)
+        self.contents.iter().filter(|content| content.is_usable()).count().saturating_sub(self.top_k)
     }
 
     /// Like [`ExpertCache::lend`], but takes the last slots whatever they hold.

@@ -16,7 +16,6 @@ pub struct Claims {
     total_claim_time: Duration,
     /// The layers and slots that the last batch did without.
     pub withheld: Vec<(usize, usize)>,
-    pub is_withholding: bool,
 }
 
 impl Claims {

@@ -22,6 +22,8 @@ use crate::{Error, Model, Result, Settings};
 
 /// What a further token adds to an expert's time on the CPU, whose weights are read once.
 const FURTHER_TOKEN: f32 = 0.3;
+/// The cores and the bus slow each other down if they read the same expert at once.
+const BESIDE_UPLOAD: f32 = 2.0;
 /// What the GPU still needs once an expert has arrived.
 const AFTER_UPLOAD: Duration = Duration::from_micros(20);
 
@@ -99,7 +101,10 @@ impl Hybrid {
             let work = self.work + 1.0 + FURTHER_TOKEN * (routes.tokens_of(expert) - 1) as f32;
             let pays = match self.share {
                 Some(share) => place >= copies.len() && self.taken.len() < (share * count as f32).round() as usize,
-                None => self.each.0.mul_f32(work) <= copies.time_for(place + 1) + AFTER_UPLOAD,
+                None => {
+                    let slowing = if place < copies.len() { BESIDE_UPLOAD } else { 1.0 };
+                    self.each.0.mul_f32(work * slowing) <= copies.time_for(place + 1) + AFTER_UPLOAD
+                }
             };
             if !pays {
                 // A slow spell must not keep the CPU out for good.

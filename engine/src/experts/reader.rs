@@ -27,6 +27,8 @@ pub enum Priority {
 
 pub struct Read {
     pub id: ExpertId,
+    /// The layer that the slot belongs to.
+    pub home: usize,
     pub slot: usize,
     pub extent: Extent,
     /// Whether its span holds any of the gate or up matrix, which are needed first.
@@ -200,6 +202,7 @@ mod tests {
         let in_flight = |read_micros, priority: Priority| {
             let mut queues = Queues { read_time: MeanTime(Duration::from_micros(read_micros)), ..Queues::default() };
             let read = |slot| Read {
+                home: 0,
                 id: ExpertId { layer: 0, expert: 0 },
                 slot,
                 extent: Extent { shard: 0, bytes: 0..1, span: 0..1 },

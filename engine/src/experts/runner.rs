@@ -169,7 +169,7 @@ impl ExpertRunner {
         recorder: &mut Recorder,
     ) -> Result<()> {
         match self.unanswered.len() {
-            0 => self.store.iter_mut().try_for_each(|store| store.end_layer(layer, recorder)),
+            0 => self.store.iter_mut().try_for_each(|store| store.start_postponed(recorder)),
             count if count < LAYERS_AHEAD && layer + 1 < self.model.weights.layers.len() => Ok(()),
             _ => self.answer(backend, cancel, recorder),
         }
@@ -184,21 +184,20 @@ impl ExpertRunner {
             recorder.lap(layer, Operation::Router);
             store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
             for (later, ahead) in store.planner.lookahead(layer, &self.rows) {
-                let early = if store.planner.needs_early_router() { &early[..] } else { &[] };
-                store.prefetch(later, ahead, &self.rows, early, recorder)?;
+                store.prefetch(later, ahead, &self.rows, &early, recorder)?;
             }
             let shared = self.model.weights.layers[layer].feed_forward.shared.as_ref();
             store.compute(layer, shared, backend, cancel, recorder)?;
             backend.answer()?;
             recorder.lap(layer, Operation::Ffn);
-            store.end_layer(layer, recorder)?;
+            store.start_postponed(recorder)?;
             recorder.lap(layer, Operation::Prefetch);
         }
         Ok(())
     }
 
-    pub fn end_batch(&mut self) -> Result<()> {
-        self.store.iter_mut().try_for_each(Store::end_batch)
+    pub fn end_batch(&mut self, recorder: &mut Recorder) -> Result<()> {
+        self.store.iter_mut().try_for_each(|store| store.end_batch(recorder))
     }
 
     /// Asks the predictor about the layers after `layer`, and starts reading its answer.
@@ -216,8 +215,7 @@ impl ExpertRunner {
                 batch.early.push(Early::new(later - self.model.config.dense_layers, ahead, &early));
             }
             if let Some(store) = self.store.as_mut().filter(|_| asked.contains(&(later, ahead))) {
-                let early = if store.planner.needs_early_router() { &early[..] } else { &[] };
-                store.prefetch(later, ahead, &self.rows, early, recorder)?;
+                store.prefetch(later, ahead, &self.rows, &early, recorder)?;
             }
         }
         Ok(())
@@ -226,8 +224,7 @@ impl ExpertRunner {
     /// After a batch that is to give logits.
     pub fn refill(&mut self, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<()> {
         let Some(store) = &mut self.store else { return Ok(()) };
-        backend.finish()?;
-        store.refill(recorder)?;
+        store.refill(backend, recorder)?;
         recorder.lap(self.model.weights.layers.len(), Operation::Prefetch);
         Ok(())
     }

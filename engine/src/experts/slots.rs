@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use particle_kernels::{Ffn, Memory};
 
-use super::cache::{Content, ExpertCache, Load};
+use super::cache::{Content, ExpertCache};
 use super::reader::Read;
 use super::source::{ExpertId, Placement, Source, check_spans};
 use crate::metrics::Metrics;
@@ -61,19 +61,19 @@ impl LayerSlots {
         })
     }
 
-    /// Gives an idle slot to an expert, and returns the reads that fill it.
+    /// Gives an idle slot to an expert, and returns the reads that fill it. Only a withheld slot takes another layer's.
     pub fn start(
         &mut self,
         model: &Model,
         source: &dyn Source,
-        Load { expert, slot }: Load,
+        id: ExpertId,
+        slot: usize,
         is_guess: bool,
         metrics: &mut Metrics,
     ) -> Result<Vec<Read>> {
         assert_eq!(self.slots[slot].pending, 0, "a slot is reused only after its reads");
-        let routed =
-            model.weights.layers[self.layer].feed_forward.routed.as_ref().expect("a layer with slots has experts");
-        let id = ExpertId { layer: self.layer, expert };
+        let ExpertId { layer, expert } = id;
+        let routed = model.weights.layers[layer].feed_forward.routed.as_ref().expect("a layer with slots has experts");
         let base = slot * self.slot_bytes;
         let placement = Placement::of(model, &routed.experts[expert]);
         let ffn = placement.ffn(&routed.experts[expert], &self.memory, base);
@@ -85,7 +85,17 @@ impl LayerSlots {
         let evicts = before.as_ref().filter(|_| source.parks()).map(|&(expert, _)| ExpertId { expert, ..id });
         let reads = Vec::from_iter(extents.into_iter().map(|extent| {
             let has_gate_up = base + extent.span.start < ffn.up.span().end;
-            Read { id, slot, extent, has_gate_up, memory: self.memory.clone(), base, is_unclaimed, evicts }
+            Read {
+                id,
+                home: self.layer,
+                slot,
+                extent,
+                has_gate_up,
+                memory: self.memory.clone(),
+                base,
+                is_unclaimed,
+                evicts,
+            }
         }));
         self.slots[slot] = Slot {
             expert: Some((expert, ffn)),
@@ -110,7 +120,7 @@ impl LayerSlots {
         pages != Pages::Claimed && !self.is_mirrored
     }
 
-    fn vacate(&mut self, slot: usize, metrics: &mut Metrics) -> Option<(usize, Ffn)> {
+    pub fn vacate(&mut self, slot: usize, metrics: &mut Metrics) -> Option<(usize, Ffn)> {
         if let Some(guess) = self.slots[slot].guess.take() {
             metrics.prefetch_wasted += 1;
             metrics.prefetch_wasted_bytes += guess.bytes_read;
@@ -148,7 +158,7 @@ impl LayerSlots {
     /// Makes the bookkeeping say what the slots really hold.
     pub fn resync(&self, cache: &mut ExpertCache) {
         for (content, slot) in cache.contents.iter_mut().zip(&self.slots) {
-            if *content != Content::Lent {
+            if content.is_usable() {
                 *content = slot.expert.as_ref().map_or(Content::Empty, |&(expert, _)| Content::Expert(expert));
             }
         }

@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
-use particle_kernels::Matrix;
 use particle_kernels::parallel::in_parallel;
+use particle_kernels::{Embeddings, Matrix};
 use sha2::{Digest, Sha256};
 
 pub use config::Config;
@@ -172,37 +172,36 @@ impl Model {
         self.gguf.files.iter().try_for_each(|file| file.check_unchanged())
     }
 
-    /// Each token's embedding, once for each residual stream.
-    pub(crate) fn embed(&self, tokens: &[u32], out: &mut Vec<f32>) -> Result<()> {
-        let rows = tokens.iter().flat_map(|&token| std::iter::repeat_n(token as usize, self.config.shape.streams));
-        self.read_rows(&self.weights.embeddings, &Vec::from_iter(rows), self.config.embedding_scale, out)
+    /// Each token's embedding, once for each residual stream. Their bytes go to `rows`.
+    pub(crate) fn embed<'a>(&self, tokens: &[u32], rows: &'a mut Vec<u8>) -> Result<Embeddings<'a>> {
+        let numbers = tokens.iter().flat_map(|&token| std::iter::repeat_n(token as usize, self.config.shape.streams));
+        let embeddings = self.read_rows(&self.weights.embeddings, &Vec::from_iter(numbers), rows)?;
+        Ok(Embeddings { scale: self.config.embedding_scale, ..embeddings })
     }
 
     /// Reads a table a row at a time, so that it never counts towards the footprint.
-    pub(crate) fn read_rows(&self, table: &Matrix, rows: &[usize], scale: f32, out: &mut Vec<f32>) -> Result<()> {
-        /// Rows for one thread. A single thread would take half as long over a prompt as a GPU does.
-        const SHARE: usize = 64;
+    pub(crate) fn read_rows<'a>(&self, table: &Matrix, rows: &[usize], out: &'a mut Vec<u8>) -> Result<Embeddings<'a>> {
+        /// Rows that take longer to read than a thread does to start.
+        const SHARE: usize = 512;
         let file = &self.gguf.files[self.shard_of(table)];
         let row_bytes = table.format.bytes(table.columns);
-        let fill = |rows: &[usize], out: &mut [f32]| {
+        let fill = |rows: &[usize], out: &mut [u8]| {
             let offsets = rows.iter().map(|&row| table.offset + row * row_bytes);
             if rows.len() > 1 {
                 // A hint that puts cold reads in flight together.
                 offsets.clone().for_each(|offset| file.memory.read_ahead(offset..offset + row_bytes));
             }
-            let mut row = vec![0; row_bytes];
-            for (offset, out) in offsets.zip(out.chunks_exact_mut(table.columns)) {
-                file.file.read_exact_at(&mut row, offset as u64).map_err(|cause| file.read_error(cause))?;
-                table.format.decode(&row, out);
-                out.iter_mut().for_each(|value| *value *= scale);
-            }
-            Ok(())
+            offsets.zip(out.chunks_exact_mut(row_bytes)).try_for_each(|(offset, row)| {
+                file.file.read_exact_at(row, offset as u64).map_err(|cause| file.read_error(cause))
+            })
         };
-        out.resize(rows.len() * table.columns, 0.0);
+        out.resize(rows.len() * row_bytes, 0);
         if rows.len() <= SHARE {
-            return fill(rows, out);
+            fill(rows, out)?;
+        } else {
+            let shares = Vec::from_iter(rows.chunks(SHARE).zip(out.chunks_mut(SHARE * row_bytes).map(Mutex::new)));
+            in_parallel(&shares, |(rows, out)| fill(rows, &mut out.lock().expect("it is locked once")))?;
         }
-        let shares = Vec::from_iter(rows.chunks(SHARE).zip(out.chunks_mut(SHARE * table.columns).map(Mutex::new)));
-        in_parallel(&shares, |(rows, out)| fill(rows, &mut out.lock().expect("it is locked once"))).map(drop)
+        Ok(Embeddings { format: table.format, bytes: out, scale: 1.0 })
     }
 }

@@ -187,7 +187,8 @@ impl<F: FnMut(&[f32]) -> Result<()>> Timed<F> {
         let start = Instant::now();
         runner.step(&mut segments, |output| {
             let start = Instant::now();
-            if !output.logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
+            // A GPU draws only from finite logits, and leaves them where they are.
+            if output.drawn.is_none() && !output.logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
                 self.first_not_finite.get_or_insert((output.segment + self.tokens.len() - first) % self.tokens.len());
             }
             if output.segment == first {

@@ -85,15 +85,21 @@ impl Runner {
         if !self.backend.rehearse(true)? {
             return Ok(());
         }
-        let kinds = [(Phase::Decode, 1, 1), (Phase::Decode, 1, 1), (Phase::Decode, 2, 2), (Phase::Prefill, 2, 1)];
-        for (index, (phase, tokens, logits)) in kinds.into_iter().enumerate() {
-            // One token's streamed experts run in either of two ways.
-            self.experts.runs_ahead = index == 0;
+        // One token's streamed experts run in either of two ways.
+        let kinds = [
+            (Phase::Decode, 1, 1, true),
+            (Phase::Decode, 1, 1, false),
+            (Phase::Decode, 2, 2, false),
+            (Phase::Prefill, 2, 1, false),
+        ];
+        for (phase, tokens, logits, runs_ahead) in kinds {
+            self.experts.runs_ahead = runs_ahead;
             let tokens = vec![0; tokens.min(self.plan.context)];
             self.step(&mut [Segment { phase, logits, ..Segment::new(&mut self.sequence(), &tokens) }], |_| ())?;
         }
         // In a prompt, the page faults of this buffer would keep the GPU waiting.
-        self.embeddings.resize(self.plan.batch * self.model.config.shape.residual_width(), 0.0);
+        let format = self.model.weights.embeddings.format;
+        self.embeddings.resize(self.plan.batch * format.bytes(self.model.config.shape.residual_width()), 0);
         self.backend.rehearse(false)?;
         self.take_metrics();
         Ok(())

@@ -25,7 +25,8 @@ pub struct Runner {
     pub(super) experts: ExpertRunner,
     pub(super) pages: Pages,
     pub(super) monitor: Monitor,
-    pub(super) embeddings: Vec<f32>,
+    /// The last batch's, as they are stored.
+    pub(super) embeddings: Vec<u8>,
     /// The last logits, if the model caps them.
     pub(super) capped: Vec<f32>,
     /// Once it has been asked for: it reads a sample of every tensor.
@@ -150,8 +151,8 @@ impl Runner {
         self.lend_slots(rows.len(), pages)?;
         self.experts.begin(rows, segments.iter().any(|segment| segment.sequence.observer.is_some()));
         let (batch, written) = self.make_room(segments)?;
-        self.model.embed(&tokens, &mut self.embeddings)?;
         let ngrams = self.embed_ngrams(segments)?;
+        let embeddings = self.model.embed(&tokens, &mut self.embeddings)?;
 
         let mut pass = Pass {
             shape: &self.model.config.shape,
@@ -163,11 +164,11 @@ impl Runner {
             is_eager: !self.settings.deferred_decode,
             layer: 0,
         };
-        forward(&mut pass, &self.model.weights, &self.embeddings, &ngrams)?;
+        forward(&mut pass, &self.model.weights, embeddings, &ngrams)?;
         if pass.batch.tokens() > 0 {
             self.experts.refill(&mut *self.backend, &mut self.monitor.recorder)?;
         }
-        self.experts.end_batch()?;
+        self.experts.end_batch(&mut self.monitor.recorder)?;
         self.model.check_unchanged().map(|()| written)
     }
 
@@ -175,7 +176,10 @@ impl Runner {
         let mut embeddings = Vec::new();
         if let (Some(hash), Some(table)) = (&self.model.config.ngrams, &self.model.weights.ngram_table) {
             let rows = segments.iter().flat_map(|segment| hash.rows(segment.sequence.tokens(), segment.tokens));
-            self.model.read_rows(table, &Vec::from_iter(rows), 1.0, &mut embeddings)?;
+            let mut bytes = Vec::new();
+            let stored = self.model.read_rows(table, &Vec::from_iter(rows), &mut bytes)?;
+            embeddings.resize(stored.values(), 0.0);
+            stored.decode(0, &mut embeddings);
         }
         Ok(embeddings)
     }

@@ -192,6 +192,17 @@ fn a_sequence_among_others_has_the_bits_of_running_alone() {
 }
 
 #[test]
+fn long_contexts_beside_short_ones_have_the_bits_of_running_alone() {
+    let Some(gpu) = gpus().iter().find(|gpu| gpu.device == Device::Cuda) else {
+        return writeln!(stderr().lock(), "long contexts skipped: there is no CUDA GPU").unwrap();
+    };
+    let [mut shared, mut alone] = [(); 2].map(|()| gpu.session(""));
+    let crowd = Crowd { seed: 1, steps: 30, size: 6, stem: 8185, longest_prompt: 40 };
+    crowd.assert_bits_of_running_alone(&mut shared, &mut alone);
+    assert!(shared.kernels_used()["attention"].starts_with("tensor"));
+}
+
+#[test]
 fn fp32_logits_are_those_of_the_cpu_under_a_route_policy() {
     for gpu in gpus() {
         let text = "activations=f32 kv-type=f32 expert-cache-slots=6 route-policy=drop-missed drop-below=0.3";
@@ -237,6 +248,36 @@ fn a_streamed_prompt_on_cuda_borrows_slots_and_keeps_its_bits() {
         assert!(streamed.plan().slots_lent_to(258, 1) > 0, "{:?}", streamed.plan());
         let pass = |session: &mut Session| pass_of(session, Bench::new(258, 2)).unwrap();
         assert!(pass(&mut streamed) == pass(&mut resident));
+    }
+}
+
+#[test]
+fn a_long_prompt_on_cuda_stages_experts_in_other_layers_slots_and_gives_them_back() {
+    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+        let tokens = tokens::default_stream(&tiny(), 20);
+        let open = |text: &str| gpu.cuda(|| Session::new(tiny(), &settings(&format!("backend=cuda {text}"))).unwrap());
+        let run = |runner: &mut Session| {
+            let mut sequence = runner.sequence();
+            // Without logits it leaves out the last layer's experts. It needs all that the others have cached.
+            runner.step(&mut [Segment { logits: 0, ..Segment::new(&mut sequence, &tokens) }], |_| ())?;
+            let staged = runner.take_metrics().prefetch_used;
+            let mut logits = Vec::new();
+            runner.step(&mut [Segment::new(&mut sequence, &[7])], |output| logits = bits(output.logits))?;
+            Ok::<_, Error>((staged, logits))
+        };
+        let (_, expected) = run(&mut open("")).unwrap();
+        let mut streamed = open("expert-cache-slots=10");
+        let (staged, logits) = run(&mut streamed).unwrap();
+        assert!(staged >= 4 && logits == expected, "{staged}");
+
+        let cancel = streamed.cancel_flag();
+        streamed.set_progress(move |_, layer| cancel.store(layer == 2, Ordering::Relaxed));
+        assert!(matches!(run(&mut streamed), Err(Error::Cancelled)));
+        streamed.set_progress(|_, _| ());
+        streamed.cancel_flag().store(false, Ordering::Relaxed);
+        streamed.take_metrics();
+        let (staged, logits) = run(&mut streamed).unwrap();
+        assert!(staged >= 4 && logits == expected, "{staged} after a cancelled prompt");
     }
 }
 

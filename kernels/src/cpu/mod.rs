@@ -23,7 +23,8 @@ use crate::simd::with_simd;
 use crate::variant::find;
 use crate::{
     Activations, Attention, Backend, Batch, Buffer, Capacity, Choice, Combination, Convolution, DeltaNet, Dense, Draw,
-    Error, Experts, Isa, Linear, Logits, Map, Matrix, PageKind, Pick, Pool, Result, Router, Shape, View, math,
+    Embeddings, Error, Experts, Isa, Linear, Logits, Map, Matrix, PageKind, Pick, Pool, Result, Router, Shape, View,
+    math,
 };
 use attention::{Attender, Work};
 use buffers::{Buffers, MapJob};
@@ -159,12 +160,15 @@ fn rms_norm(multiplier: &mut Multiplier, shape: &Shape, weights: &Matrix, input:
 }
 
 impl Dense for Cpu {
-    fn begin(&mut self, batch: Batch, embeddings: &[f32]) -> Result<()> {
-        let rows = embeddings.len() / self.shape.residual_width();
+    fn begin(&mut self, batch: Batch, embeddings: Embeddings) -> Result<()> {
+        let width = self.shape.residual_width();
+        let rows = embeddings.values() / width;
         batch.check(self.shape.limits(self.capacity), rows, |kind, page| self.attender.pages.is_open(kind, page))?;
         self.attender.begin(&mut self.threads.all.pool, &batch);
         self.batch = batch;
-        self.write(Buffer::Residual, embeddings)
+        let (residual, _) = self.buffers.split(Buffer::Residual.rows(width), rows)?;
+        self.threads.all.pool.for_chunks(residual, width, |row, out| embeddings.decode(row * width, out));
+        Ok(())
     }
 
     fn write(&mut self, to: Buffer, values: &[f32]) -> Result<()> {
@@ -373,6 +377,7 @@ impl Backend for Cpu {
     }
 
     fn shrink(&mut self) {
+        self.threads.all.release();
         self.buffers.release();
         self.early.release();
         self.ffns.release();

@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+
+use crate::format::panel::GROUP;
 use crate::pool::Disjoint;
-use crate::projection::{Inputs, MAX_TOKENS, Project, Weights};
+use crate::projection::{Inputs, MAX_TOKENS, Project, Quantized, Weights};
 use crate::simd::with_simd;
 use crate::{Activations, Isa, Linear, Matrix, Nonlinearity, Pool, Result, math};
 
@@ -13,6 +16,9 @@ fn task_rows(weights: &Matrix, tokens: usize) -> usize {
     let (bytes, panel): (usize, _) = if tokens == 1 { (24 << 10, 16) } else { (64 << 10, 32) };
     bytes.div_ceil(weights.format.bytes(weights.columns)).next_multiple_of(panel)
 }
+
+/// With fewer, a dispatch for rounding them costs more than it saves.
+const FEWEST_SHARED_ROWS: usize = 8;
 
 /// A projection variant, and what it multiplies quantized weights with.
 #[derive(Clone, Copy)]
@@ -70,6 +76,11 @@ struct Tile<'a> {
     task_rows: usize,
 }
 
+/// A kernel's stores would otherwise each straddle two cache lines.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; 16]);
+
 /// A thread's tile of activations, which it prepares itself and keeps while its tasks can share it.
 #[derive(Default)]
 #[repr(align(128))]
@@ -78,7 +89,7 @@ struct Worker {
     /// The address and width of the source, and the form, of `inputs`.
     source: Option<(usize, usize, Activations)>,
     rows: Vec<u32>,
-    results: [Vec<f32>; 2],
+    results: [Vec<Line>; 2],
     /// The address of the weights that the last kernel was told to fetch.
     fetched: usize,
 }
@@ -87,12 +98,19 @@ pub struct Multiplier {
     pub pool: Pool,
     pub isa: Isa,
     workers: Vec<Worker>,
+    /// Room for an input that several products read.
+    rounded: Vec<Quantized>,
 }
 
 impl Multiplier {
     pub fn new(isa: Isa, threads: usize) -> Result<Multiplier> {
         let pool = Pool::new(threads)?;
-        Ok(Multiplier { workers: (0..pool.threads()).map(|_| Worker::default()).collect(), pool, isa })
+        Ok(Multiplier {
+            workers: (0..pool.threads()).map(|_| Worker::default()).collect(),
+            rounded: Vec::new(),
+            pool,
+            isa,
+        })
     }
 
     /// The first rows of `output` get `linear` of `rows` of `input`.
@@ -113,6 +131,33 @@ impl Multiplier {
         unsafe { self.run(kernel, &[Product { from: &from, bias: linear.bias.as_ref(), then, ..plain }]) };
     }
 
+    /// Rounds a prompt's rows once, rather than for each expert or matrix that takes them. Returns whether it has.
+    fn round_shared_input(&mut self, activations: Activations, products: &[Product]) -> bool {
+        let Some(first) = products.first() else { return false };
+        let columns = first.weights.columns;
+        let is_shared = |product: &Product| {
+            (product.input.as_ptr(), product.weights.columns) == (first.input.as_ptr(), columns)
+                && activations.with(product.weights.format) == Activations::Q8
+        };
+        let taken = products.iter().flat_map(|product| product.from);
+        let rows = taken.clone().max().map_or(0, |&last| last as usize + 1);
+        if rows < FEWEST_SHARED_ROWS || taken.count() < 2 * rows || !products.iter().all(is_shared) {
+            return false;
+        }
+        let groups = columns / GROUP;
+        self.rounded.resize(self.rounded.len().max(rows * groups), Quantized::zeroed());
+        let isa = self.isa;
+        self.pool.for_chunks(&mut self.rounded[..rows * groups], groups, |row, out| {
+            Quantized::round_row(isa, &first.input[row * columns..][..columns], out)
+        });
+        true
+    }
+
+    /// Gives back the memory that grows with a batch.
+    pub fn release(&mut self) {
+        self.rounded = Vec::new();
+    }
+
     /// # Safety
     /// No two rows of `products`, of one or of several, may be written to the same place.
     pub unsafe fn run(&mut self, Kernel { project, activations }: Kernel, products: &[Product]) {
@@ -130,6 +175,7 @@ impl Multiplier {
             }
         }
         self.workers.iter_mut().for_each(|worker| worker.source = None);
+        let rounded = self.round_shared_input(activations, products).then_some(&self.rounded[..]);
         let isa = self.isa;
         let locate = |task: usize| {
             let tile = &tiles[tiles.partition_point(|tile| tile.first_task <= task) - 1];
@@ -141,9 +187,11 @@ impl Multiplier {
             let next = next.map(locate).map_or(&[][..], |(tile, rows)| tile.product.weights.weights(rows).bytes);
             let mut multiply = |weights: Weights, bias: Option<&Matrix>, next, result: usize| {
                 worker.fetch(weights.bytes, next);
-                worker.prepare(isa, activations.with(weights.format), product, &product.from[tokens.clone()]);
-                let results = &mut worker.results[result];
-                results.resize(tokens.len() * rows.len(), 0.0);
+                worker.prepare(isa, activations.with(weights.format), product, rounded, &product.from[tokens.clone()]);
+                let len = tokens.len() * rows.len();
+                let lines = &mut worker.results[result];
+                lines.resize(lines.len().max(len.div_ceil(16)), Line::zeroed());
+                let results = &mut bytemuck::cast_slice_mut::<_, f32>(lines)[..len];
                 project(isa, Weights { next, ..weights }, &worker.inputs, results);
                 if let Some(bias) = bias.map(|bias| &bias.floats()[rows.clone()]) {
                     for results in results.chunks_exact_mut(rows.len()) {
@@ -173,26 +221,31 @@ impl Worker {
         }
     }
 
-    fn prepare(&mut self, isa: Isa, form: Activations, product: &Product, rows: &[u32]) {
+    fn prepare(&mut self, isa: Isa, form: Activations, product: &Product, rounded: Option<&[Quantized]>, rows: &[u32]) {
         let source = Some((product.input.as_ptr().addr(), product.weights.columns, form));
         if self.source != source || self.rows != rows {
-            self.inputs.gather(isa, form, product.input, product.weights.columns, rows);
+            let columns = product.weights.columns;
+            match rounded {
+                Some(rounded) => self.inputs.gather_rounded(rounded, columns / GROUP, rows),
+                None => self.inputs.gather(isa, form, product.input, columns, rows),
+            }
             self.source = source;
             rows.clone_into(&mut self.rows);
         }
     }
 
     fn deliver(&self, isa: Isa, product: &Product, to: &[u32], rows: Range<usize>) {
+        let [products, ups] = self.results.each_ref().map(|lines| bytemuck::cast_slice::<_, f32>(lines));
         with_simd!(isa, _ => for (token, &to) in to.iter().enumerate() {
             let start = to as usize * product.stride + product.column;
             // SAFETY: products write to different places, and a product's tasks to different tokens or rows.
             let out = unsafe { product.output.get(start + rows.start..start + rows.end) };
             let result = token * rows.len()..(token + 1) * rows.len();
-            let values = &self.results[0][result.clone()];
+            let values = &products[result.clone()];
             match product.then {
                 Then::Store(scale) => out.iter_mut().zip(values).for_each(|(out, value)| *out = value * scale),
                 Then::Add(scale) => math::add_scaled(out, scale, values),
-                Then::Gate { nonlinearity, .. } => math::gate(nonlinearity, values, &self.results[1][result], out),
+                Then::Gate { nonlinearity, .. } => math::gate(nonlinearity, values, &ups[result], out),
             }
         })
     }

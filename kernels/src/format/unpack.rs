@@ -36,12 +36,18 @@ impl Format {
         assert!(out.len().is_multiple_of(self.block_len()) && bytes.len() == self.bytes(out.len()));
         let (whole, rest) = out.split_at_mut(out.len() / GROUP * GROUP);
         let row = Panel::new(Scalar, bytes, bytes.len());
-        for (index, strip) in whole.chunks_mut(STRIP).enumerate() {
-            Scalar.enable(
-                #[inline(always)]
-                || row.dequantize(self, index * STRIP, strip),
-            );
-        }
+        Scalar.enable(
+            #[inline(always)]
+            || {
+                for (index, strip) in whole.chunks_mut(STRIP).enumerate() {
+                    if self.is_quantized() {
+                        row.decode_groups(self, index * STRIP, strip);
+                    } else {
+                        row.dequantize(self, index * STRIP, strip);
+                    }
+                }
+            },
+        );
         if !rest.is_empty() {
             let (mut padded, mut group) = (bytes[self.bytes(whole.len())..].to_vec(), [0.0; GROUP]);
             padded.resize(self.bytes(GROUP), 0);
@@ -107,6 +113,21 @@ impl<S: Simd> Panel<'_, S> {
                         });
                     }
                 }
+            }
+        }
+    }
+}
+
+impl Panel<'_, Scalar> {
+    /// [`Panel::dequantize`] for one quantized row, in a loop along it that the compiler makes vectors of.
+    #[inline(always)]
+    fn decode_groups(self, format: Format, column: usize, out: &mut [f32]) {
+        let mut groups = [Group::zero(Scalar); STRIP / GROUP];
+        self.unpack(format, column, &mut groups[..out.len() / GROUP]);
+        for (group, out) in groups.iter().zip(out.as_chunks_mut::<16>().0.as_chunks_mut::<2>().0) {
+            let codes: [[u8; 16]; 2] = bytemuck::cast(group.codes);
+            for (half, out) in out.iter_mut().enumerate() {
+                *out = each!(i => f32::from(codes[half][i]).mul_add(group.scales[half], group.offsets[half]));
             }
         }
     }

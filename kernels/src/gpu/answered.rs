@@ -3,10 +3,10 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::arguments::{AskArguments, ListenArguments, Tile, words};
+use super::arguments::{AskArguments, ListenArguments, Tile, TileKind};
+use super::buffers::route_words;
 use super::cuda::stalls::Stall;
 use super::driver::Address;
-use super::experts::{DOWN, GATE_AND_UP};
 use super::kernel::{Kernel, Program};
 use super::product::Tiles;
 use super::relay::{ANSWER, QUESTION, Relay};
@@ -21,9 +21,7 @@ impl Gpu {
     /// Keeps a relay only if a launch returns, and an upload arrives, while a kernel waits. A profiler may allow neither.
     /// `slot` is the host address of an empty one.
     pub(super) fn open_relay(&mut self, bus: &dyn Bus, slot: *const u8) -> Result<()> {
-        let mixture = self.shape.mixture;
-        let len = words::<Pick>(2 * mixture.top_k) + 2 * mixture.experts + self.shape.hidden + 8;
-        let mut relay = Relay::new(&mut *self.queue.driver, 4 * len)?;
+        let mut relay = Relay::new(&mut *self.queue.driver, 4 * route_words(&self.shape, 1))?;
         self.listen(relay.address, relay.list().into(), 1)?;
         self.queue.compile()?;
         relay.stall = Some(Stall::begin());
@@ -65,6 +63,10 @@ impl Gpu {
         let to = address + QUESTION as Address;
         let arguments = AskArguments { from: self.buffers.routes, to, asked: address, quads, number };
         self.queue.launch(Kernel::new(Program::Ask, 1024), [1; 3], arguments)?;
+        if self.unanswered.is_empty() {
+            // The GPU gets this far while the host lists the rest.
+            self.queue.submit()?;
+        }
 
         let unlike = shared.filter(|_| !table.has_shared);
         self.run_shared(unlike, Part::GateUp)?;
@@ -72,7 +74,7 @@ impl Gpu {
         self.listen(address, number, 2 * table.branches)?;
         self.gate_up(&table, Tiles::Answered { tiles: self.buffers.tables, count: table.branches })?;
         self.unanswered.extend((!self.queue.rehearsing).then(|| table.clone()));
-        self.fused = Some(Fused { table, downs: Vec::new(), is_answered: true });
+        self.fused = Some(Fused { table, kind: TileKind::Answered, downs: Vec::new() });
         Ok(true)
     }
 
@@ -86,9 +88,9 @@ impl Gpu {
     /// An answer has a tile for each branch's gate and up matrices, then one for each down matrix.
     pub(super) fn add_to_answer(&self, answer: &mut [Tile], table: &Table, jobs: &[Job]) -> Result<()> {
         for job in jobs {
-            for branch in self.branches_of(table, job) {
-                answer[branch] = self.pair(job.ffn, GATE_AND_UP.0)?.tile(branch, 1);
-                answer[table.branches + branch] = self.pair(job.ffn, DOWN.0)?.tile(branch, 1);
+            for [gate_up, down] in self.tiles_of(table, job)? {
+                answer[gate_up.first as usize] = gate_up;
+                answer[table.branches + down.first as usize] = down;
             }
         }
         Ok(())

@@ -13,6 +13,17 @@ macro_rules! structs {
     )*};
 }
 
+/// The values are those of the `TILES_` macros in product.h.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TileKind {
+    Direct,
+    Listed,
+    Picked,
+    Heads,
+    Given,
+    Answered,
+}
+
 structs! {
     /// copy.cu
     CopyArguments { from: Address, to: Address, quads: u64 }
@@ -25,6 +36,9 @@ structs! {
 
     /// listen.cu
     ListenArguments { answer: Address, tiles: Address, words: u64, number: u64 }
+
+    /// embed.cu
+    EmbedArguments { rows: Address, out: Address, scale_bits: u64 }
 
     /// prepare.cu
     PrepareArguments { source: Address, norm: Address, out: Address, order: Address }

@@ -15,6 +15,8 @@ use crate::{Attention, AttentionShape, Buffer, PAGE, Result, RopeStyle};
 const MOST_TOKENS: usize = 65535;
 /// How far ahead in a long context the second-level cache is asked for keys and values.
 const AHEAD_BYTES: usize = 8 << 20;
+/// On tensor cores, a token with so many positions before it takes attend_long.cu.
+const LONG_CONTEXT: usize = 8192;
 
 /// One layer's attention for a list of tokens.
 struct Launcher<'a> {
@@ -22,6 +24,17 @@ struct Launcher<'a> {
     macros: Vec<(&'static str, usize)>,
     arguments: AttentionArguments,
     qkv_width: usize,
+    /// The first position of all the batch's tokens.
+    first_position: usize,
+}
+
+/// How attention in runs goes for a batch.
+#[derive(Clone, Copy)]
+struct Split {
+    program: Program,
+    also_stores: bool,
+    /// This changes no bit.
+    has_many_runs: bool,
 }
 
 impl Gpu {
@@ -64,6 +77,7 @@ impl Gpu {
                 selection_stride: shape.indexer.as_ref().map_or(0, |_| self.batch.most_pages() as u64),
             },
             qkv_width: shape.qkv_width(),
+            first_position: self.batch.positions().min().unwrap_or(0),
         })
     }
 
@@ -125,7 +139,10 @@ impl Gpu {
                 let grid = [shape.heads, rows.len().div_ceil(64), 1];
                 queue.launch(launcher.kernel(program, 128).resident(2), grid, launcher.part(rows))
             }),
-            _ => launcher.split(queue, program, count, also_stores, self.buffers.part_words),
+            _ => {
+                let has_many_runs = launcher.arguments.runs as usize > RUN_STEP;
+                launcher.split(queue, Split { program, also_stores, has_many_runs }, count, self.buffers.part_words)
+            }
         }
     }
 }
@@ -145,17 +162,35 @@ impl Launcher<'_> {
         }
     }
 
-    /// The kernels for runs and for their merge, and the heads that a block of the first takes. `is_long` changes no bit.
-    fn split_kernels(
-        &self,
-        program: Program,
-        also_stores: bool,
-        is_long: bool,
-        is_alone: bool,
-    ) -> ([Kernel; 2], usize) {
+    /// The heads that a block takes, of those that share their keys.
+    fn block_heads(&self, most: usize) -> usize {
+        let group = self.shape.heads / self.shape.kv_heads;
+        (1..=most).rfind(|&heads| group.is_multiple_of(heads)).unwrap_or(1)
+    }
+
+    /// The positions in a run of attend_long.cu.
+    fn long_run(&self) -> usize {
+        RUN.max((16 << 10) / self.shape.head_size)
+    }
+
+    /// 0 if no token has such runs.
+    fn long_context(&self, split: Split) -> usize {
+        let is_possible = self.shape.window.is_none_or(|window| window > LONG_CONTEXT);
+        if is_possible && split.program == Program::AttendSplitTensor { LONG_CONTEXT } else { 0 }
+    }
+
+    /// A kernel that includes runs.h.
+    fn with_runs(&self, program: Program, threads: usize, split: Split) -> Kernel {
+        let macros = [("RUN", RUN), ("LONG_RUN", self.long_run()), ("LONG_CONTEXT", self.long_context(split))];
+        self.kernel(program, threads).with(&macros)
+    }
+
+    /// The kernel for runs of [`RUN`] positions, and the heads that a block takes.
+    fn short_kernel(&self, split: Split, is_alone: bool) -> (Kernel, usize) {
+        let Split { program, also_stores, has_many_runs } = split;
         let shape = self.shape;
         // One short context has few runs, so its work is spread over more warps.
-        let is_spread = also_stores && is_alone && !is_long;
+        let is_spread = also_stores && is_alone && !has_many_runs;
         let (most_heads, threads, resident) = match program {
             Program::AttendSplitTensor if is_spread => (16, 2 * shape.head_size + 64, 1),
             Program::AttendSplitTensor => (16, 2 * shape.head_size, 256 / shape.head_size),
@@ -165,41 +200,59 @@ impl Launcher<'_> {
                 (most_heads, RUN + if also_stores { 64 } else { 0 }, if shape.head_size > 256 { 2 } else { 5 })
             }
         };
-        let group = shape.heads / shape.kv_heads;
-        let heads = (1..=most_heads).rfind(|&heads| group.is_multiple_of(heads)).unwrap_or(1);
+        let heads = self.block_heads(most_heads);
         let ahead = (AHEAD_BYTES / (RUN * 4 * shape.kv_width())).next_multiple_of(2).max(2);
-        let macros = [("RUN", RUN), ("IS_LONG", is_long.into())];
-        let split = self.kernel(program, threads).resident(resident).with(&macros);
-        let split = split.with(&[("BLOCK_HEADS", heads), ("STORE", also_stores.into()), ("AHEAD", ahead)]);
-        let merge_threads = match shape.value_size() {
-            ..=128 if is_long => 1024,
-            ..=256 if is_long => 512,
-            _ => 32 * RUN_STEP,
-        };
-        ([split, self.kernel(Program::Merge, merge_threads).with(&macros)], heads)
+        let kernel = (self.with_runs(program, threads, split).resident(resident))
+            .with(&[("MANY_RUNS", has_many_runs.into()), ("AHEAD", ahead)])
+            .with(&[("BLOCK_HEADS", heads), ("STORE", also_stores.into())]);
+        (kernel, heads)
     }
 
-    fn split(
-        &self,
-        queue: &mut Queue,
-        program: Program,
-        count: usize,
-        also_stores: bool,
-        part_words: usize,
-    ) -> Result<()> {
-        let shape = self.shape;
-        let runs = self.arguments.runs as usize;
-        let rehearsed = if queue.rehearsing { &[false, true][..] } else { &[] };
-        for kernel in rehearsed.iter().flat_map(|&is_long| self.split_kernels(program, also_stores, is_long, false).0) {
-            queue.launch(kernel, [0; 3], self.arguments)?;
+    fn long_kernel(&self, split: Split) -> (Kernel, usize) {
+        let heads = self.block_heads(16);
+        let kernel =
+            self.with_runs(Program::AttendLong, 64, split).resident(if self.shape.head_size == 64 { 6 } else { 4 });
+        (kernel.with(&[("BLOCK_HEADS", heads), ("STORE", split.also_stores.into())]), heads)
+    }
+
+    fn merge_kernel(&self, split: Split) -> Kernel {
+        let threads = if split.has_many_runs && self.shape.value_size() <= 256 { 512 } else { 32 * RUN_STEP };
+        self.with_runs(Program::Merge, threads, split).with(&[("MANY_RUNS", split.has_many_runs.into())])
+    }
+
+    /// Notes the kernels that a longer context or a larger batch will need.
+    fn rehearse(&self, queue: &mut Queue, split: Split) -> Result<()> {
+        let mut kernels = Vec::from_iter((self.long_context(split) > 0).then(|| self.long_kernel(split).0));
+        for split in [false, true].map(|has_many_runs| Split { has_many_runs, ..split }) {
+            kernels.extend([self.short_kernel(split, false).0, self.merge_kernel(split)]);
         }
-        let at_once = (part_words / (runs * run_words(shape))).min(MOST_TOKENS);
+        kernels.into_iter().try_for_each(|kernel| queue.launch(kernel, [0; 3], self.arguments))
+    }
+
+    fn split(&self, queue: &mut Queue, split: Split, count: usize, part_words: usize) -> Result<()> {
+        if queue.rehearsing {
+            self.rehearse(queue, split)?;
+        }
+        let shape = self.shape;
+        let all_runs = self.arguments.runs as usize;
+        let long_context = self.long_context(split);
+        let mut kernels = Vec::new();
+        if long_context == 0 || self.first_position < long_context {
+            let most = if long_context == 0 { all_runs } else { runs(long_context + RUN) };
+            kernels.push((self.short_kernel(split, count == 1), all_runs.min(most)));
+        }
+        if long_context > 0 && all_runs * RUN > long_context {
+            // A window need not start with a run.
+            kernels.push((self.long_kernel(split), all_runs * RUN / self.long_run() + shape.window.map_or(0, |_| 1)));
+        }
+        let at_once = (part_words / (all_runs * run_words(shape))).min(MOST_TOKENS);
         for first in (0..count).step_by(at_once) {
             let tokens = first..count.min(first + at_once);
             let arguments = self.part(tokens.clone());
-            let ([split, merge], heads) = self.split_kernels(program, also_stores, runs > RUN_STEP, count == 1);
-            queue.launch(split, [shape.heads / heads, runs, tokens.len()], arguments)?;
-            queue.launch(merge, [tokens.len(), shape.heads, 1], arguments)?;
+            for ((kernel, heads), runs) in &kernels {
+                queue.launch(kernel.clone(), [shape.heads / heads, *runs, tokens.len()], arguments)?;
+            }
+            queue.launch(self.merge_kernel(split), [tokens.len(), shape.heads, 1], arguments)?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::arguments::after;
+use super::arguments::{TileKind, after};
 use super::buffers::Buffers;
 use super::pages::SLAB_PAGES;
 use super::product::{Product, Role, Then, Tiles};
@@ -15,12 +15,12 @@ use crate::grouping::{Grouper, Job, Part, Split, check_jobs};
 use crate::routing::Routes;
 use crate::{
     Attention, Backend, Bank, Batch, Buffer, Bus, Capacity, Choice, Combination, Convolution, DeltaNet, Dense,
-    DeviceTime, Draw, Experts, Ffn, Linear, Logits, Map, Matrix, PageKind, Pick, Result, Router, View,
+    DeviceTime, Draw, Embeddings, Experts, Ffn, Linear, Logits, Map, Matrix, PageKind, Pick, Result, Router, View,
 };
 
 impl Dense for Gpu {
-    fn begin(&mut self, batch: Batch, embeddings: &[f32]) -> Result<()> {
-        let rows = embeddings.len() / self.shape.residual_width();
+    fn begin(&mut self, batch: Batch, embeddings: Embeddings) -> Result<()> {
+        let rows = embeddings.values() / self.shape.residual_width();
         batch.check(self.shape.limits(self.capacity), rows, |kind, page| self.pages.address(kind, page).is_some())?;
         self.weights.place(&mut *self.queue.driver)?;
         self.batch = batch;
@@ -29,8 +29,8 @@ impl Dense for Gpu {
         self.unanswered.clear();
         self.help.iter_mut().for_each(|help| help.awaited.clear());
         self.queue.recurs = !self.batch.is_prefill;
-        self.write(Buffer::Residual, embeddings)?;
-        self.step.upload(&mut self.queue, &self.batch, &self.ropes, &self.pages)
+        self.step.upload(&mut self.queue, &self.batch, &self.ropes, &self.pages)?;
+        self.embed(embeddings, rows)
     }
 
     fn write(&mut self, to: Buffer, values: &[f32]) -> Result<()> {
@@ -208,7 +208,7 @@ impl Experts for Gpu {
     }
 
     fn combine(&mut self, combination: Combination) -> Result<()> {
-        let is_answered = self.fused.as_ref().is_some_and(|fused| fused.is_answered);
+        let is_answered = self.fused.as_ref().is_some_and(|fused| fused.kind == TileKind::Answered);
         let helped = if combination.routed { self.receive(is_answered)? } else { Vec::new() };
         match self.fused.take() {
             Some(fused) => self.fused_down(fused, &helped, combination)?,

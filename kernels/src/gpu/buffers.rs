@@ -85,9 +85,7 @@ impl Buffers {
         Buffers {
             router_logits: take(batch * mixture.experts),
             early_logits: take(batch * mixture.experts),
-            routes: take(
-                words::<Pick>(2 * branches) + 2 * batch * mixture.experts + batch.min(Helper::TOKENS) * hidden + 8,
-            ),
+            routes: take(route_words(shape, batch)),
             step: take(Step::usual_words(shape, capacity)),
             rows: widths.map(|width| take(batch * width)),
             normed: take(batch * hidden.max(64)),
@@ -115,4 +113,10 @@ impl std::ops::Index<Buffer> for Buffers {
 
 pub fn table_words(shape: &Shape) -> usize {
     words::<Tile>(2 * (shape.mixture.experts + 1))
+}
+
+/// Of [`Buffers::routes`], with room to align its parts.
+pub fn route_words(shape: &Shape, tokens: usize) -> usize {
+    let of_routers = words::<Pick>(2 * tokens * shape.mixture.top_k) + 2 * tokens * shape.mixture.experts;
+    of_routers + tokens.min(Helper::TOKENS) * shape.hidden + 8
 }

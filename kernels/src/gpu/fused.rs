@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
-use super::arguments::{ProductArguments, Tile, after, words};
+use super::arguments::{ProductArguments, Tile, TileKind, after, words};
 use super::experts::{DOWN, GATE_AND_UP};
 use super::inputs::input_macros;
 use super::kernel::Program;
-use super::product::{Product, Role, Then, TileKind, Tiles};
+use super::product::{Product, Role, Then, Tiles};
 use super::state::{Fetched, Fused, Gpu, Table};
 use super::tiling::Tiling;
 use crate::grouping::{Job, Part};
@@ -22,17 +22,20 @@ impl Gpu {
             .filter(|table| table.address == 0 && table.can_fuse && self.batch.tokens() == 1))
     }
 
-    /// A shared expert that is unlike the others has none.
-    pub(super) fn branches_of(&self, table: &Table, job: &Job) -> impl Iterator<Item = usize> {
+    /// For each branch of `job`, the tile of its gate and up matrices and that of its down matrix. A shared expert that is
+    /// unlike the others has no branch.
+    pub(super) fn tiles_of(&self, table: &Table, job: &Job) -> Result<impl Iterator<Item = [Tile; 2]>> {
         let routed = job.expert.map_or(&[][..], |expert| self.routing.routes.routed_to(expert).1);
         let shared = (job.expert.is_none() && table.has_shared).then_some(self.shape.mixture.top_k);
-        routed.iter().map(|&branch| branch as usize).chain(shared)
+        let pairs = [self.pair(job.ffn, GATE_AND_UP.0)?, self.pair(job.ffn, DOWN.0)?];
+        let branches = routed.iter().map(|&branch| branch as usize).chain(shared);
+        Ok(branches.map(move |branch| pairs.map(|pair| pair.tile(branch, 1))))
     }
 
     /// [`Gpu::fused_down`] must follow.
     pub(super) fn start_fused(&mut self, table: Arc<Table>) {
-        let downs = vec![Tile::default(); if table.address == 0 { table.branches } else { 0 }];
-        self.fused = Some(Fused { table, downs, is_answered: false });
+        let (kind, count) = if table.address == 0 { (TileKind::Given, table.branches) } else { (TileKind::Picked, 0) };
+        self.fused = Some(Fused { table, kind, downs: vec![Tile::default(); count] });
     }
 
     pub(super) fn gate_up(&mut self, table: &Table, tiles: Tiles) -> Result<()> {
@@ -62,12 +65,10 @@ impl Gpu {
         let mut gates = Vec::new();
         let unlike = jobs.iter().find(|job| job.expert.is_none() && !fused.table.has_shared).map(|job| job.ffn);
         for job in jobs {
-            for branch in self.branches_of(&fused.table, job) {
-                if job.part != Part::Down {
-                    gates.push(self.pair(job.ffn, GATE_AND_UP.0)?.tile(branch, 1));
-                }
+            for [gate_up, down] in self.tiles_of(&fused.table, job)? {
+                gates.extend((job.part != Part::Down).then_some(gate_up));
                 if job.part != Part::GateUp {
-                    fused.downs[branch] = self.pair(job.ffn, DOWN.0)?.tile(branch, 1);
+                    fused.downs[down.first as usize] = down;
                 }
             }
         }
@@ -84,7 +85,7 @@ impl Gpu {
 
     /// The down matrices, their mixture and the residual, in one kernel.
     pub(super) fn fused_down(&mut self, fused: Fused, helped: &[u32], combination: Combination) -> Result<()> {
-        let Fused { table, downs, is_answered } = fused;
+        let Fused { table, kind, downs } = fused;
         let mixture = self.shape.mixture;
         let hidden = self.shape.hidden;
         let down = &table.like.down;
@@ -92,11 +93,10 @@ impl Gpu {
         let form = self.form(down.format);
         let length = branches * mixture.width;
         let tiling = Tiling::down(branches, down, self.traits.units, self.ring(down, form, length, 1));
-        let is_given = table.address == 0 && !is_answered;
-        let (kind, tiles) = match table.address {
-            _ if is_answered => (TileKind::Answered, after(self.buffers.tables, words::<Tile>(branches))),
-            0 => (TileKind::Given, 0),
-            address => (TileKind::Picked, after(address, words::<Tile>(mixture.experts + 1))),
+        let tiles = match kind {
+            TileKind::Answered => after(self.buffers.tables, words::<Tile>(branches)),
+            TileKind::Picked => after(table.address, words::<Tile>(mixture.experts + 1)),
+            _ => 0,
         };
         let kernel = (tiling.kernel(Program::Down, branches).reading(down))
             .with(&[("BIASED", table.like.biases.is_some().into()), ("HEADS", 1)])
@@ -119,7 +119,7 @@ impl Gpu {
         if downs.iter().zip(0..).any(|(tile, branch)| tile.weights == 0 && !helped.contains(&branch)) {
             return Err(Error("an expert that was picked has not run".into()));
         }
-        let more = if is_given { self.given(&downs) } else { Vec::new() };
+        let more = if kind == TileKind::Given { self.given(&downs) } else { Vec::new() };
         self.queue.launch_with(kernel, [1, tiling.blocks(hidden), 1], arguments, &more)
     }
 }

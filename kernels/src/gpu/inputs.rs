@@ -1,10 +1,10 @@
-//! Turns rows of floats into the form that a product reads.
+//! Turns embeddings into rows of floats, and those into the form that a product reads.
 
-use super::arguments::PrepareArguments;
+use super::arguments::{EmbedArguments, PrepareArguments};
 use super::driver::Address;
 use super::kernel::{Kernel, Program};
 use super::state::{Form, Gpu, Input, InputKind};
-use crate::Result;
+use crate::{Buffer, Embeddings, Result};
 
 pub fn input_macros(form: Form, length: usize, staged: bool, normed: bool) -> [(&'static str, usize); 5] {
     let (number, gap) = match form {
@@ -17,6 +17,22 @@ pub fn input_macros(form: Form, length: usize, staged: bool, normed: bool) -> [(
 }
 
 impl Gpu {
+    /// Sets so many rows of the residual.
+    pub(super) fn embed(&mut self, Embeddings { format, bytes, scale }: Embeddings, rows: usize) -> Result<()> {
+        const THREADS: usize = 128;
+        let width = self.shape.residual_width();
+        self.queue.upload(&bytes[..rows * format.bytes(width)], self.buffers.converted)?;
+        let arguments = EmbedArguments {
+            rows: self.buffers.converted,
+            out: self.buffers[Buffer::Residual],
+            scale_bits: scale.to_bits().into(),
+        };
+        let kernel = Kernel { format: Some(format), ..Kernel::new(Program::Embed, THREADS) };
+        let grid = [rows, width.div_ceil(4 * THREADS), 1];
+        // With a stage they count as a copy. The path for weights that never change may read before `await_inputs`.
+        self.queue.launch(kernel.with(&[("COLUMNS", width), ("STAGES", 1)]), grid, arguments)
+    }
+
     /// Where the rows of `input` are in `form`. If `order` is not 0, it lists the rows that matter.
     pub(super) fn convert(&mut self, input: Input, length: usize, form: Form, order: Address) -> Result<Address> {
         if form == Form::F32 && input.norm == 0 {

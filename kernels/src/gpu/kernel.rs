@@ -29,6 +29,7 @@ programs! {
     Ask = "ask.cu";
     Listen = "listen.cu";
     Receive = "tile.h" "receive.cu";
+    Embed = "formats.h" "embed.cu";
     Prepare = "inputs.h" "prepare.cu";
     ProductReference = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "product_reference.cu";
     ProductVector = "formats.h" "inputs.h" "tile.h" "product.h" "dot.h" "stream.h" "routing.h" "product_vector.cu";
@@ -48,10 +49,11 @@ programs! {
     Select = "heads.h" "select.cu";
     Store = "heads.h" "store.cu";
     AttendReference = "heads.h" "attend_reference.cu";
-    AttendSplit = "heads.h" "attend_split.cu";
-    AttendSplitTensor = "heads.h" "attend_split_tensor.cu";
-    AttendTensor = "heads.h" "attend_tensor.cu";
-    Merge = "heads.h" "merge.cu";
+    AttendSplit = "heads.h" "runs.h" "attend_split.cu";
+    AttendSplitTensor = "heads.h" "runs.h" "query_halves.h" "attend_split_tensor.cu";
+    AttendLong = "heads.h" "runs.h" "query_halves.h" "spans.h" "attend_long.cu";
+    AttendTensor = "heads.h" "spans.h" "attend_tensor.cu";
+    Merge = "heads.h" "runs.h" "merge.cu";
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

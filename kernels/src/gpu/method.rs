@@ -74,7 +74,7 @@ impl Gpu {
     pub(super) fn method(&mut self, product: &Product) -> Method {
         let (program, form) = self.program(product);
         let tiling = match program {
-            Program::ProductReference => Tiling::reference(product.rows() / product.like.rows),
+            Program::ProductReference => Tiling::reference(product.matrices()),
             Program::ProductTensor => Tiling::tensor(),
             Program::ProductWarpgroup => Tiling { stages: 1, ..Tiling::tensor() },
             Program::ProductSimdgroup => Tiling::simdgroup(),
@@ -96,7 +96,8 @@ impl Gpu {
             | Tiles::Answered { count, .. }
             | Tiles::Heads(_, count) => units / count,
         };
-        let tiling = Tiling::single(lanes(product), product.rows(), blocks, self.ring(like, form, like.columns, 1));
+        let ring = self.ring(like, form, like.columns, 1);
+        let tiling = Tiling::single(lanes(product), like.rows, product.matrices(), blocks, ring);
         Method { program: Program::ProductVector, form, tiling, staged: self.can_stage(form, like.columns) }
     }
 

@@ -5,17 +5,6 @@ use super::driver::Address;
 use super::state::Input;
 use crate::Matrix;
 
-/// The values are those of the `TILES_` macros in product.h.
-#[derive(Clone, Copy)]
-pub enum TileKind {
-    Direct,
-    Listed,
-    Picked,
-    Heads,
-    Given,
-    Answered,
-}
-
 /// The values are those of the `THEN_` macros in product.h.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Then {
@@ -88,8 +77,12 @@ impl<'a> Product<'a> {
         Product { role, like, tiles, input, output, stride: like.rows, then: Then::Store, scale: 1.0, is_biased: false }
     }
 
-    /// A gate and an up matrix count together.
+    /// A gate and an up matrix take turns as the rows of one product.
+    pub fn matrices(&self) -> usize {
+        if self.then == Then::Gate { 2 } else { 1 }
+    }
+
     pub fn rows(&self) -> usize {
-        if self.then == Then::Gate { 2 * self.like.rows } else { self.like.rows }
+        self.matrices() * self.like.rows
     }
 }

@@ -1,12 +1,12 @@
 //! The launch of a matrix product.
 
-use super::arguments::{ProductArguments, Tile, after, words};
+use super::arguments::{ProductArguments, Tile, TileKind, after, words};
 use super::driver::Address;
 use super::inputs::input_macros;
 use super::kernel::Program;
 use super::method::Method;
 use super::overlap::{FORECASTS, Forecaster};
-use super::product::{Pair, Product, Role, Then, TileKind, Tiles};
+use super::product::{Pair, Product, Role, Then, Tiles};
 use super::state::{Gpu, Input, InputKind};
 use super::tiling::line_quads;
 use crate::{Linear, Result};

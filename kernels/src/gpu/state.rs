@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::arguments::{Tile, after};
+use super::arguments::{Tile, TileKind, after};
 use super::buffers::Buffers;
 use super::driver::{Address, Driver, Traits};
 use super::kernel::preamble;
@@ -101,10 +101,9 @@ pub struct Early {
 /// One token's experts, whose down matrices wait for the end of the layer.
 pub struct Fused {
     pub table: Arc<Table>,
-    /// If they are streamed: the down matrix of each branch that has run, with the shared expert's last.
+    pub kind: TileKind,
+    /// If they are given: the down matrix of each branch that has run, with the shared expert's last.
     pub downs: Vec<Tile>,
-    /// Whether the kernels get those from the host's answer instead.
-    pub is_answered: bool,
 }
 
 /// The CPU's side of a GPU that it computes some experts for.

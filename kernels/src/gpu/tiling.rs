@@ -38,6 +38,13 @@ pub struct Ring {
     pub row_bytes: usize,
 }
 
+impl Ring {
+    /// How many steps of so many rows fit, each with its padding and its barrier.
+    fn room_for(self, rows: usize) -> usize {
+        self.bytes.saturating_sub(self.input_bytes) / (rows * self.row_bytes + 104)
+    }
+}
+
 const PLAIN: Tiling = Tiling { tokens: 1, rows: 1, lanes: 32, teams: 1, steps: 1, depth: 1, stages: 0, resident: 1 };
 
 impl Tiling {
@@ -67,7 +74,7 @@ impl Tiling {
     pub fn quantized(tokens: usize, columns: usize, ring: Ring) -> Tiling {
         let (teams, steps) = if tokens == FEW_TOKENS && columns <= 1024 { (4, 4) } else { (8, 2) };
         let resident = 16 / teams;
-        let room = (2 * ring.bytes / resident).saturating_sub(ring.input_bytes) / (4 * ring.row_bytes + 104);
+        let room = Ring { bytes: 2 * ring.bytes / resident, ..ring }.room_for(4);
         let teams = if room >= teams / 2 { teams.min(room) } else { teams };
         Tiling { tokens, rows: 4, teams, steps, stages: steps.min(room / teams), resident, ..PLAIN }
     }
@@ -85,12 +92,18 @@ impl Tiling {
         Tiling { tokens: 8, rows, lanes, teams, ..PLAIN }
     }
 
-    /// One token, with `rows` rows in about `blocks` blocks.
-    pub fn single(lanes: usize, rows: usize, blocks: usize, ring: Ring) -> Tiling {
-        let (at_once, depth, ring) = if lanes > 32 { (1, 8, Ring { bytes: 0, ..ring }) } else { (2, 4, ring) };
-        let tiling = Tiling { rows: at_once, lanes, depth, resident: 2, ..PLAIN };
+    /// One token, with `rows` rows of each of its `matrices` in about `blocks` blocks.
+    pub fn single(lanes: usize, rows: usize, matrices: usize, blocks: usize, ring: Ring) -> Tiling {
         // Every block converts the input for itself, which a few threads would take long over.
-        tiling.spread(rows, blocks, 1, 256 / lanes, ring)
+        let fewest_teams = 256 / lanes;
+        let has_long_rows = (fewest_teams..2 * fewest_teams).contains(&ring.room_for(1));
+        let (at_once, depth, ring) = match lanes {
+            33.. => (1, 8, Ring { bytes: 0, ..ring }),
+            _ if has_long_rows => (matrices, 4, ring),
+            _ => (2, 4, ring),
+        };
+        let tiling = Tiling { rows: at_once, lanes, depth, resident: 2, ..PLAIN };
+        tiling.spread(matrices * rows, blocks, 1, fewest_teams, ring)
     }
 
     /// One token's down matrices, where a team has a warp for each of its `branches`.
@@ -101,8 +114,7 @@ impl Tiling {
     }
 
     fn spread(self, rows: usize, blocks: usize, branches: usize, fewest_teams: usize, ring: Ring) -> Tiling {
-        // The steps of a team that fit in the ring, each with its padding and its barrier.
-        let room = ring.bytes.saturating_sub(ring.input_bytes) / (branches * (self.rows * ring.row_bytes + 104));
+        let room = ring.room_for(self.rows) / branches;
         let needed = rows.div_ceil(self.rows * blocks.max(1));
         let long = FEW_STEPS * BLOCK_WARPS + 1..=MOST_STEPS * BLOCK_WARPS;
         let is_long = ring.bytes > 0 && self.rows == 2 && long.contains(&(needed * branches));

@@ -5,11 +5,11 @@
 //! added by halves: see `add_unit` and `fold` in gpu/source/dot.h. Here each of those lanes is a sum in memory.
 
 use super::ahead::Ahead;
-use super::vector::by_panels;
+use super::vector::{by_panels, for_each_group};
 use super::{Inputs, Quantized, Weights};
 use crate::format::layouts::{Layout, with_layout};
 use crate::format::panel::{GROUP, Group, Panel, STRIP};
-use crate::simd::{Scalar, Simd, unrolled, with_simd};
+use crate::simd::{Scalar, Simd, each, unrolled, with_simd};
 use crate::{Format, Isa};
 
 const GPU_LANES: usize = 32;
@@ -33,14 +33,49 @@ pub fn project(isa: Isa, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
 #[inline(always)]
 fn by_format<S: Simd>(s: S, weights: Weights, inputs: &Inputs, out: &mut [f32]) {
     let format = weights.format;
-    let multiply = with_layout!(format, L => multiply::<S, { L::BITS }>, else unreachable!("{format} has no codes"));
+    let multiply = with_layout!(format, L => {
+        if inputs.tokens == 1 { one_token::<S, L> } else { several_tokens::<S, { L::BITS }> }
+    }, else unreachable!("{format} has no codes"));
     by_panels::<S, 1>(s, weights, inputs.tokens, out, |[panel], ahead, totals| {
         multiply(panel, format, &inputs.quantized, ahead, totals.as_flattened_mut())
     })
 }
 
+/// A group goes from its block to its sums without leaving the registers.
 #[inline(never)]
-fn multiply<S: Simd, const BITS: u32>(
+fn one_token<S: Simd, L: Layout>(
+    panel: Panel<S>,
+    format: Format,
+    inputs: &[Quantized],
+    ahead: Ahead,
+    totals: &mut [S::Floats],
+) {
+    let s = panel.simd;
+    let lanes = Lanes::of(format);
+    s.enable(
+        #[inline(always)]
+        move || {
+            let mut sums = [s.float(0.0); GPU_LANES];
+            let mut index = 0;
+            for_each_group::<S, L>(
+                panel,
+                inputs,
+                1,
+                ahead,
+                #[inline(always)]
+                |[group], inputs| {
+                    add_group(s, L::BITS, &mut sums, lanes.of_group(index), group, &inputs[0]);
+                    index += 1;
+                },
+            );
+            totals[0] = fold(s, &mut sums);
+        },
+    )
+}
+
+/// Groups go through a buffer, so layouts with the same kind of codes share one copy of this.
+#[inline(never)]
+fn several_tokens<S: Simd, const BITS: u32>(
     panel: Panel<S>,
     format: Format,
     inputs: &[Quantized],
@@ -49,8 +84,7 @@ fn multiply<S: Simd, const BITS: u32>(
 ) {
     let s = panel.simd;
     let tokens = totals.len();
-    let gap = run_gap(format);
-    let pieces: [usize; STRIP / 16] = std::array::from_fn(|run| run / (2 * gap) * gap + run % gap);
+    let lanes = Lanes::of(format);
     s.enable(
         #[inline(always)]
         move || {
@@ -61,30 +95,65 @@ fn multiply<S: Simd, const BITS: u32>(
                     panel.unpack(format, strip * STRIP, &mut groups[..inputs.len() / tokens]);
                     for (index, (group, inputs)) in groups.iter().zip(inputs.chunks_exact(tokens)).enumerate() {
                         ahead.advance(s);
+                        let lanes = lanes.of_group(strip * STRIP / GROUP + index);
                         for (sums, input) in sums.iter_mut().zip(&inputs[first..]) {
-                            unrolled!(half in [0, 1] {
-                                let sum = &mut sums[(strip * STRIP / GROUP + pieces[2 * index + half]) % GPU_LANES];
-                                *sum = s.mul_add(run_product::<S, BITS>(s, group, input, half), s.float(input.scale), *sum);
-                            });
+                            add_group(s, BITS, sums, lanes, group, input);
                         }
                     }
                 }
                 for (total, sums) in totals.iter_mut().zip(&mut sums) {
-                    for width in [16, 8, 4, 2, 1] {
-                        for lane in 0..width {
-                            sums[lane] = s.add(sums[lane], sums[lane + width]);
-                        }
-                    }
-                    *total = sums[0];
+                    *total = fold(s, sums);
                 }
             }
         },
     )
 }
 
+/// Which of the GPU's lanes sum a row's runs.
+#[derive(Clone, Copy)]
+struct Lanes {
+    gap: usize,
+}
+
+impl Lanes {
+    fn of(format: Format) -> Lanes {
+        Lanes { gap: run_gap(format) }
+    }
+
+    /// For the two halves of a group. The gap is a power of two.
+    #[inline(always)]
+    fn of_group(self, index: usize) -> [usize; 2] {
+        let within = self.gap - 1;
+        each!(half => {
+            let run = 2 * index + half;
+            (index & !within | run & within) % GPU_LANES
+        })
+    }
+}
+
 #[inline(always)]
-fn run_product<S: Simd, const BITS: u32>(s: S, group: &Group<S>, input: &Quantized, half: usize) -> S::Floats {
-    let words = 4 * half..4 * half + 4;
-    let dot = s.dot(BITS, &group.codes[words.clone()], &input.codes[words], input.half_sums[half]);
-    s.mul_add(group.offsets[half], s.float(input.half_sums[half]), s.mul(dot, group.scales[half]))
+fn add_group<S: Simd>(
+    s: S,
+    bits: u32,
+    sums: &mut [S::Floats; GPU_LANES],
+    lanes: [usize; 2],
+    group: &Group<S>,
+    input: &Quantized,
+) {
+    unrolled!(half in [0, 1] {
+        let words = 4 * half..4 * half + 4;
+        let dot = s.dot(bits, &group.codes[words.clone()], &input.codes[words], input.half_sums[half]);
+        let product = s.mul_add(group.offsets[half], s.float(input.half_sums[half]), s.mul(dot, group.scales[half]));
+        sums[lanes[half]] = s.mul_add(product, s.float(input.scale), sums[lanes[half]]);
+    });
+}
+
+#[inline(always)]
+fn fold<S: Simd>(s: S, sums: &mut [S::Floats; GPU_LANES]) -> S::Floats {
+    for width in [16, 8, 4, 2, 1] {
+        for lane in 0..width {
+            sums[lane] = s.add(sums[lane], sums[lane + width]);
+        }
+    }
+    sums[0]
 }

@@ -23,6 +23,11 @@ pub struct Quantized {
 }
 
 impl Quantized {
+    /// Fills `out` with the groups of `row`.
+    pub(crate) fn round_row(isa: Isa, row: &[f32], out: &mut [Quantized]) {
+        with_simd!(isa, s => Quantized::fill_row(s, row.as_chunks().0, out, 1))
+    }
+
     #[inline(always)]
     fn fill_row<S: Simd>(s: S, groups: &[[f32; GROUP]], out: &mut [Quantized], stride: usize) {
         let whole = groups.len() / S::LANES * S::LANES;
@@ -91,6 +96,17 @@ impl Inputs {
         let mut groups = Vec::from_iter(self.floats.iter().step_by(self.tokens).copied());
         groups.extend(self.quantized.iter().step_by(self.tokens).map(expand));
         groups.as_flattened()[..columns].to_vec()
+    }
+
+    /// Like [`Inputs::gather`], from rows of so many `groups` that have been rounded already.
+    pub(crate) fn gather_rounded(&mut self, source: &[Quantized], groups: usize, rows: &[u32]) {
+        self.tokens = rows.len();
+        self.floats.clear();
+        self.quantized.resize(groups * rows.len(), Quantized::zeroed());
+        for (token, &row) in rows.iter().enumerate() {
+            let row = &source[row as usize * groups..][..groups];
+            self.quantized[token..].iter_mut().step_by(rows.len()).zip(row).for_each(|(to, from)| *to = *from);
+        }
     }
 
     /// Takes the given rows, at most [`MAX_TOKENS`], of `source`, whose rows have `columns` values.

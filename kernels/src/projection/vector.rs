@@ -173,7 +173,7 @@ fn add_groups<'a, S: Simd, const P: usize, const T: usize>(
 
 /// Hands over each group of a panel while it is in registers, with the inputs of all `tokens` for it.
 #[inline(always)]
-fn for_each_group<S: Simd, L: Layout>(
+pub(super) fn for_each_group<S: Simd, L: Layout>(
     panel: Panel<S>,
     inputs: &[Quantized],
     tokens: usize,

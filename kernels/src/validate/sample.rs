@@ -2,9 +2,9 @@
 
 use super::operations::Operations;
 use crate::{
-    Attention, AttentionShape, Backend, Batch, Buffer, Capacity, Combination, ExpertGroups, FeedForward, Ffn, Format,
-    Gating, Layer, Linear, Matrix, Mixer, MixerKind, MixerShape, Mixture, Nonlinearity, Norm, PAGE, PageKind, QkNorms,
-    Result, Rope, RopeStyle, Routed, Router, Segment, Shape, States,
+    Attention, AttentionShape, Backend, Batch, Buffer, Capacity, Combination, Embeddings, ExpertGroups, FeedForward,
+    Ffn, Format, Gating, Layer, Linear, Matrix, Mixer, MixerKind, MixerShape, Mixture, Nonlinearity, Norm, PAGE,
+    PageKind, QkNorms, Result, Rope, RopeStyle, Routed, Router, Segment, Shape, States,
 };
 
 /// A batch of more tokens than this is a prompt.
@@ -151,8 +151,8 @@ impl Sample {
             .chain([&self.head])
             .try_for_each(|weights| backend.keep(weights))?;
         let pages = capacity(batches).context.div_ceil(PAGE);
-        let kinds = if self.others.is_some() { &PageKind::ALL[..] } else { &[PageKind::Full] };
-        for &kind in kinds {
+        let windows = self.shape.window().map(|_| PageKind::Window);
+        for kind in [PageKind::Full].into_iter().chain(windows).chain(self.others.as_ref().map(|_| PageKind::State)) {
             let count = if kind == PageKind::State { 2 * STATES } else { 2 * pages };
             (0..count).try_for_each(|page| backend.open_page(kind, page, None))?;
         }
@@ -174,8 +174,12 @@ impl Sample {
             for (segment, tokens) in sequences.iter_mut().zip([tokens, if tokens > 1 { BESIDE } else { 0 }]) {
                 segment.position += std::mem::replace(&mut segment.tokens, tokens);
                 segment.wanted = tokens.div_ceil(2);
+                if let Some(window) = self.shape.window() {
+                    segment.window_pages =
+                        segment.pages[(segment.position + 1).saturating_sub(window) / PAGE..].to_vec();
+                }
                 if self.others.is_some() && tokens > 0 {
-                    move_on(segment, self.shape.window().unwrap_or(1));
+                    move_on(segment);
                 }
             }
             let segments = sequences.iter().filter(|segment| segment.tokens > 0).cloned().collect();
@@ -183,7 +187,7 @@ impl Sample {
             let seed = !self.seed ^ sequences[0].position as u64;
             let embeddings = Matrix::random(Format::F32, batch.tokens(), self.shape.hidden, seed, 1.0)?;
             if let Some(others) = &self.others {
-                backend.begin(batch.clone(), embeddings.floats())?;
+                backend.begin(batch.clone(), Embeddings::floats(embeddings.floats()))?;
                 others.run(backend, &self.shape, &batch, seed, &mut outputs)?;
             }
             self.mix(backend, batch.clone(), embeddings.floats(), &mut outputs)?;
@@ -203,7 +207,7 @@ impl Sample {
         let index = self.shape.layers - 1;
         let shape = &self.shape.mixers[index];
         let narrow = !batch.is_prefill;
-        backend.begin(batch, embeddings)?;
+        backend.begin(batch, Embeddings::floats(embeddings))?;
         backend.normalize(&self.layer.mixer_norm.weights)?;
         backend.project(qkv, Buffer::Normed, Buffer::Qkv)?;
         outputs.push(("qkv", backend.read(Buffer::Qkv, shape.qkv_width())?.to_vec()));
@@ -227,7 +231,7 @@ impl Sample {
         let FeedForward { shared, shared_gate, routed, .. } = &self.layer.feed_forward;
         let routed = routed.as_ref().expect("a sample has experts");
         let rows = 0..batch.tokens().min(Capacity::LOGIT_ROWS);
-        backend.begin(batch, embeddings)?;
+        backend.begin(batch, Embeddings::floats(embeddings))?;
         backend.normalize(&self.layer.ffn_norm.weights)?;
         backend.route(&routed.router)?;
         if let Some(gate) = shared_gate {
@@ -257,9 +261,8 @@ impl Sample {
     }
 }
 
-/// Gives a segment the pages of its window, and its next states, with a checkpoint if there is room for one.
-fn move_on(segment: &mut Segment, window: usize) {
-    segment.window_pages = segment.pages[(segment.position + 1).saturating_sub(window) / PAGE..].to_vec();
+/// Gives a segment its next states, with a checkpoint if there is room for one.
+fn move_on(segment: &mut Segment) {
     let before = segment.states.map(|states| states.after);
     let sequence = segment.pages[0] % 2;
     let page = |ahead: usize| (before.unwrap_or(0) / 2 + ahead) % STATES * 2 + sequence;

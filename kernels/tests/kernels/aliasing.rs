@@ -2,7 +2,7 @@ use particle_kernels::cpu::Cpu;
 use particle_kernels::grouping::{Job, Part, Split};
 use particle_kernels::validate::sample::{Sample, capacity};
 use particle_kernels::{Attention, Batch, Buffer, Ffn, Format, Memory, Segment, States};
-use particle_kernels::{Choice, Dense, Experts};
+use particle_kernels::{Choice, Dense, Embeddings, Experts};
 
 #[test]
 fn work_that_would_write_one_place_twice_is_refused() {
@@ -22,7 +22,8 @@ fn work_that_would_write_one_place_twice_is_refused() {
     assert!(cpu.project(std::slice::from_ref(part), Buffer::Qkv, Buffer::Qkv).is_err());
 
     let segment = Segment { tokens: 1, wanted: 1, pages: vec![0], ..Segment::default() };
-    cpu.begin(Batch { segments: vec![segment.clone(), segment], is_prefill: false }, &[1.0; 512]).unwrap();
+    cpu.begin(Batch { segments: vec![segment.clone(), segment], is_prefill: false }, Embeddings::floats(&[1.0; 512]))
+        .unwrap();
     assert!(cpu.attend(1, &Attention::default(), false).is_err());
 }
 
@@ -36,7 +37,8 @@ fn a_state_that_would_be_written_twice_or_while_it_is_read_is_refused() {
             let states = Some(States { before: Some(before), checkpoint: None, after });
             Segment { tokens: 1, pages: vec![0], window_pages: vec![0], states, ..Segment::default() }
         };
-        cpu.begin(Batch { segments: pages.map(segment).into(), is_prefill: false }, &[1.0; 512]).is_ok()
+        cpu.begin(Batch { segments: pages.map(segment).into(), is_prefill: false }, Embeddings::floats(&[1.0; 512]))
+            .is_ok()
     };
     assert_eq!([[[0, 1], [0, 2]], [[0, 1], [2, 1]], [[0, 1], [1, 2]]].map(&mut begin), [true, false, false]);
 }

@@ -9,8 +9,8 @@ use particle_kernels::projection::{Inputs, as_on_gpu};
 use particle_kernels::validate::sample::{Outputs, Sample, capacity};
 use particle_kernels::validate::{self, Check};
 use particle_kernels::{
-    Activations, AttentionShape, Backend, Batch, Buffer, Choice, Dense, Device, Draw, Format, Gating, Isa, KvType,
-    Matrix, Memory, MixerShape, Mixture, PageKind, Rope, RopeStyle, Segment, Shape,
+    Activations, AttentionShape, Backend, Batch, Buffer, Choice, Dense, Device, Draw, Embeddings, Format, Gating, Isa,
+    KvType, Matrix, Memory, MixerShape, Mixture, PageKind, Rope, RopeStyle, Segment, Shape,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -93,6 +93,8 @@ fn fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(connect: Connect, c
 
 /// One matrix's product on a GPU, with the rows that it took.
 struct Projected {
+    /// Whether embeddings of that format gave the bits of the CPU.
+    is_embedded: bool,
     weights: Matrix,
     normed: Vec<f32>,
     products: Vec<f32>,
@@ -109,16 +111,22 @@ fn project(driver: Box<dyn Driver>, format: Format, tokens: usize) -> Projected 
     [&norm, &weights].into_iter().for_each(|weights| gpu.keep(weights).unwrap());
     gpu.open_page(PageKind::Full, 0, None).unwrap();
     let segments = vec![Segment { tokens, pages: vec![0], ..Segment::default() }];
-    gpu.begin(Batch { segments, is_prefill: false }, random(Format::F32, tokens, 3).floats()).unwrap();
+    let table = random(format, tokens, 3);
+    let embeddings = Embeddings { format, bytes: table.bytes(), scale: 1.7 };
+    gpu.begin(Batch { segments, is_prefill: false }, embeddings).unwrap();
+    let mut decoded = vec![0.0; embeddings.values()];
+    embeddings.decode(0, &mut decoded);
+    let is_embedded = gpu.read(Buffer::Residual, shape.hidden).unwrap() == decoded;
     gpu.normalize(&norm).unwrap();
     gpu.project(&[weights.clone().into()], Buffer::Normed, Buffer::Qkv).unwrap();
     let products = gpu.read(Buffer::Qkv, rows).unwrap().to_vec();
-    Projected { weights, products, normed: gpu.read(Buffer::Normed, shape.hidden).unwrap().to_vec() }
+    Projected { is_embedded, weights, products, normed: gpu.read(Buffer::Normed, shape.hidden).unwrap().to_vec() }
 }
 
 fn the_cpu_can_give_the_same_bits(connect: Connect, tokens: usize) {
     for &format in Format::ALL.iter().filter(|format| format.is_quantized()) {
-        let Projected { weights, normed, products } = project(connect(), format, tokens);
+        let Projected { is_embedded, weights, normed, products } = project(connect(), format, tokens);
+        assert!(is_embedded, "{format}");
         for isa in Isa::available() {
             let mut inputs = Inputs::default();
             inputs.gather(isa, Activations::Q8, &normed, weights.columns, &Vec::from_iter(0..tokens as u32));
@@ -140,7 +148,7 @@ fn draws_are_those_of_the_host(connect: Connect, rounds: u64) {
     [&norm, &head].into_iter().for_each(|weights| gpu.keep(weights).unwrap());
     gpu.open_page(PageKind::Full, 0, None).unwrap();
     let segments = vec![Segment { tokens: 1, pages: vec![0], ..Segment::default() }];
-    gpu.begin(Batch { segments, is_prefill: false }, random(1, 3).floats()).unwrap();
+    gpu.begin(Batch { segments, is_prefill: false }, Embeddings::floats(random(1, 3).floats())).unwrap();
     gpu.normalize(&norm).unwrap();
     let logits = gpu.logits(&head, 0..1, &[]).unwrap().values.to_vec();
     let mut ranked = Vec::from_iter(0..logits.len());
@@ -185,20 +193,67 @@ fn with_floats() -> impl Iterator<Item = Case> {
     [Case::plain(Format::Q6_K, choice), unusual].into_iter()
 }
 
-#[test]
-fn every_gpu_that_is_present_agrees_with_the_cpu() {
-    for device in [Device::Cuda, Device::Metal] {
-        if !is_present(device) {
+/// Contexts that cross the start of long runs, and the edge of a window, beside short ones.
+fn long_runs_agree_with_plain_ones(connect: Connect) {
+    for (head_size, heads, window, prompt) in [(64, 32, None, 8191), (128, 6, None, 8446), (256, 4, Some(8300), 8700)] {
+        let rope = Rope::new(RopeStyle::Halves, 1e4, head_size);
+        let mut shape = Sample::shape();
+        shape.mixers[1] =
+            MixerShape::Attention(AttentionShape { window, ..AttentionShape::new(heads, 2, head_size, rope, 0.1) });
+        let [long, plain] = ["tensor", "split"].map(|name| {
+            let choice = Choice { attention: Some(name), ..Choice::fastest(2) };
+            let case = Case {
+                shape: Some(shape.clone()),
+                batches: vec![prompt, 1, 1, 3, 1],
+                ..Case::plain(Format::Q4_K, choice)
+            };
+            Vec::from_iter(case.run(connect()).into_iter().filter(|(operation, _)| *operation == "attention"))
+        });
+        assert_eq!(long.len(), 5);
+        let rows = |outputs: Outputs| outputs.into_iter().skip(1).flat_map(|(_, values)| values).collect::<Vec<_>>();
+        let width = heads * head_size;
+        for (row, (long, plain)) in rows(long).chunks(width).zip(rows(plain).chunks(width)).enumerate() {
+            let error: f32 = long.iter().zip(plain).map(|(a, b)| (a - b).powi(2)).sum();
+            let size: f32 = plain.iter().map(|value| value * value).sum();
+            assert!((error / size).sqrt() < 3e-3, "heads of {head_size}, row {row}: {error} of {size}");
+        }
+    }
+}
+
+fn on_each(devices: &[Device], test: impl Fn(Connect)) {
+    for &device in devices {
+        if is_present(device) {
+            test(&|| connect(device).unwrap());
+        } else {
             // Written past the test runner, which hides the output of a test that passes.
             writeln!(stderr().lock(), "skipped on {device}: there is no such GPU").unwrap();
-            continue;
         }
-        let connect = || connect(device).unwrap();
-        every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(&connect)));
-        fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(&connect, 24, 300);
-        draws_are_those_of_the_host(&connect, 100);
-        [1, 7].into_iter().for_each(|tokens| the_cpu_can_give_the_same_bits(&connect, tokens));
     }
+}
+
+const GPUS: &[Device] = &[Device::Cuda, Device::Metal];
+
+#[test]
+fn on_a_gpu_every_kernel_agrees_with_the_cpu() {
+    on_each(GPUS, |connect| every_kernel().chain(with_floats()).for_each(|case| drop(case.assert_close(connect))));
+}
+
+#[test]
+fn on_a_gpu_random_shapes_agree_with_the_cpu() {
+    on_each(GPUS, |connect| fast_paths_are_close_to_the_cpu_and_fusing_changes_no_bit(connect, 24, 300));
+}
+
+#[test]
+fn on_a_gpu_draws_and_products_have_the_bits_of_the_cpu() {
+    on_each(GPUS, |connect| {
+        draws_are_those_of_the_host(connect, 100);
+        [1, 7, 21].into_iter().for_each(|tokens| the_cpu_can_give_the_same_bits(connect, tokens));
+    });
+}
+
+#[test]
+fn on_a_gpu_long_contexts_agree_with_the_plain_kernel() {
+    on_each(&[Device::Cuda], long_runs_agree_with_plain_ones);
 }
 
 #[test]
@@ -238,6 +293,17 @@ fn the_cuda_side_compiles() {
         project(Emulator::boxed(Some(90)), format, 1);
     }
     Case { batches: vec![3], ..Case::plain(Format::Q4_K, Choice::fastest(2)) }.run(Emulator::boxed(Some(90)));
+    let rope = Rope::new(RopeStyle::Halves, 1e4, 64);
+    let mut shape = Sample::shape();
+    shape.mixers[1] = MixerShape::Attention(AttentionShape::new(4, 2, 64, rope, 0.1));
+    for architecture in [80, 90] {
+        let case = Case {
+            shape: Some(shape.clone()),
+            batches: vec![8200, 1],
+            ..Case::plain(Format::Q4_K, Choice::fastest(2))
+        };
+        case.run(Emulator::boxed(Some(architecture)));
+    }
     for architecture in [75, 80, 86, 89, 120] {
         Case::plain(Format::Q6_K, Choice::fastest(2)).run(Emulator::boxed(Some(architecture)));
     }

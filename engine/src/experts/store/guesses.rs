@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use particle_kernels::Pick;
+use particle_kernels::{Backend, Pick};
 
 use super::{Question, Store};
 use crate::Result;
@@ -12,10 +12,8 @@ use crate::experts::reader::Priority;
 use crate::experts::source::ExpertId;
 use crate::metrics::Recorder;
 
-/// An upload cannot be taken back, so a guess starts only if a GPU's bus has less work than about a layer's time, and a
-/// refill if it has less than the output head's.
-const GUESS_BACKLOG: Duration = Duration::from_micros(250);
-const REFILL_BACKLOG: Duration = Duration::from_micros(400);
+/// An upload cannot be taken back, so a guess starts only if a GPU's bus has less work than about a layer's time.
+const BACKLOG: Duration = Duration::from_micros(50);
 
 impl Store {
     /// Drops the queued guesses for `layer` but those for `wanted`, which get `priority`. Unless reads are deferred, all
@@ -44,9 +42,8 @@ impl Store {
     }
 
     fn guess(&mut self, layer: usize, load: Load, priority: Priority, recorder: &mut Recorder) -> Result<()> {
-        let most = if priority == Priority::Refill { REFILL_BACKLOG } else { GUESS_BACKLOG };
         let is_late =
-            priority != Priority::Expected && self.copies.as_ref().is_some_and(|it| it.time_for(it.len()) > most);
+            priority != Priority::Expected && self.copies.as_ref().is_some_and(|it| it.time_for(it.len()) > BACKLOG);
         if is_late || self.layer(layer).slots[load.slot].pending > 0 {
             return Ok(());
         }
@@ -64,6 +61,7 @@ impl Store {
         early: &[Pick],
         recorder: &mut Recorder,
     ) -> Result<()> {
+        let early = if self.planner.needs_early_router() { early } else { &[] };
         if self.has_bus() && rows.len() == 1 {
             self.postponed.push_back(Question { layer, ahead, row: rows[0], early: early.to_vec() });
             return Ok(());
@@ -77,20 +75,24 @@ impl Store {
         self.revise_guesses(layer, &expected, priority, recorder)?;
         self.withhold(layer, rows);
         let loads = self.planner.guesses(layer, ahead, rows, &expected);
+        self.staging.expected = Some((layer, expected));
         loads.into_iter().try_for_each(|load| self.guess(layer, load, priority, recorder))
     }
 
-    pub(super) fn start_postponed(&mut self, recorder: &mut Recorder) -> Result<()> {
+    /// Starts the guesses that were put off.
+    pub fn start_postponed(&mut self, recorder: &mut Recorder) -> Result<()> {
         while let Some(Question { layer, ahead, row, early }) = self.postponed.pop_front() {
             self.ask(layer, ahead, &[row], &early, recorder)?;
         }
         Ok(())
     }
 
-    /// Reads an expert into an idle slot, and waits for it.
-    pub(super) fn fill(&mut self, layer: usize, load: Load, recorder: &mut Recorder) -> Result<()> {
-        self.planner.cache(layer).contents[load.slot] = Content::Expert(load.expert);
-        let mut outcome = self.start(layer, load, Priority::Demand, recorder);
+    /// Reads experts into idle slots of `layer`, and waits for them.
+    pub(super) fn fill(&mut self, layer: usize, loads: &[Load], recorder: &mut Recorder) -> Result<()> {
+        let mut outcome = loads.iter().try_for_each(|&load| {
+            self.planner.cache(layer).contents[load.slot] = Content::Expert(load.expert);
+            self.start(layer, load, Priority::Demand, recorder)
+        });
         while outcome.is_ok() && self.in_flight > 0 {
             outcome = self.wait(layer, recorder);
         }
@@ -99,32 +101,24 @@ impl Store {
 
     /// Fills a GPU's slots from the host's memory, which takes a moment. A first prompt needs most experts, so any will do.
     pub(super) fn stock_gpu(&mut self) -> Result<()> {
-        let mut recorder = Recorder::new();
+        let Some(uploads) = self.copies.as_ref().map(|copies| copies.uploads.clone()) else { return Ok(()) };
         for layer in self.model.routed_layers() {
-            for slot in 0..self.layer(layer).slots.len() {
-                if self.copies.as_ref().is_some_and(|copies| copies.uploads.holds(ExpertId { layer, expert: slot })) {
-                    self.fill(layer, Load { expert: slot, slot }, &mut recorder)?;
-                }
-            }
+            let held = (0..self.layer(layer).slots.len()).filter(|&expert| uploads.holds(ExpertId { layer, expert }));
+            self.fill(layer, &Vec::from_iter(held.map(|expert| Load { expert, slot: expert })), &mut Recorder::new())?;
         }
         Ok(())
     }
 
-    /// See `Planner::refills`.
-    pub fn refill(&mut self, recorder: &mut Recorder) -> Result<()> {
-        self.planner
-            .refills()
-            .into_iter()
-            .try_for_each(|(layer, load)| self.guess(layer, load, Priority::Refill, recorder))
-    }
-
-    /// Once the back end has all of a layer's work: starts the guesses that were put off.
-    pub fn end_layer(&mut self, layer: usize, recorder: &mut Recorder) -> Result<()> {
-        self.start_postponed(recorder)?;
-        // An idle bus brings the best of the CPU's experts into the cache, which would otherwise never get it.
-        let is_idle = self.copies.as_ref().is_some_and(|copies| copies.len() == 0);
-        let picked = std::mem::take(&mut self.picked);
-        let load = (is_idle && !picked.is_empty()).then(|| self.planner.cache(layer).best_of(&picked)).flatten();
-        load.map_or(Ok(()), |load| self.guess(layer, load, Priority::Refill, recorder))
+    /// See `Planner::refills`. A GPU may still be reading the slots of the last layer, whose router has been heard.
+    pub fn refill(&mut self, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<()> {
+        // A bus would gain no more by them than planning them costs the step.
+        if self.has_all_in_host() {
+            return Ok(());
+        }
+        let mut refills = self.planner.refills();
+        if backend.pool().is_none() {
+            refills.retain(|&(layer, _)| layer + 1 < self.model.routed_layers().end);
+        }
+        refills.into_iter().try_for_each(|(layer, load)| self.guess(layer, load, Priority::Refill, recorder))
     }
 }

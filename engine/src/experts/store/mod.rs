@@ -5,6 +5,7 @@
 
 mod guesses;
 mod lending;
+mod staging;
 mod unclaimed;
 
 use std::collections::VecDeque;
@@ -16,14 +17,14 @@ use particle_kernels::grouping::{Job, Part};
 use particle_kernels::routing::Routes;
 use particle_kernels::{Backend, Ffn, Memory, Pick, Routed, Shape};
 
-use crate::experts::cache::Load;
+use crate::experts::cache::{Content, Load};
 use crate::experts::claims::Claims;
 use crate::experts::copies::Copies;
 use crate::experts::health::Health;
 use crate::experts::hybrid::Hybrid;
 use crate::experts::planner::{Planner, Row};
 use crate::experts::reader::{Priority, Read, Reader};
-use crate::experts::slots::LayerSlots;
+use crate::experts::slots::{LayerSlots, Slot};
 use crate::experts::source::{ExpertId, Placement, Source, Unchecked};
 use crate::experts::uploads::Uploads;
 use crate::metrics::Recorder;
@@ -47,6 +48,8 @@ pub struct Room {
 /// An expert that the current layer needs, and that has a slot or waits for one.
 struct Needed {
     load: Load,
+    /// The layer whose slot that is.
+    home: usize,
     tokens: usize,
     has_run_gate_up: bool,
 }
@@ -70,12 +73,11 @@ pub struct Store {
     copies: Option<Copies>,
     hybrid: Option<Hybrid>,
     claims: Claims,
+    staging: staging::Staging,
     deferred: bool,
     in_slots: Vec<Needed>,
     waiting: VecDeque<Needed>,
     postponed: VecDeque<Question>,
-    /// A flag for each expert of the current layer if the CPU has some of them, and otherwise empty.
-    picked: Vec<bool>,
     in_flight: usize,
 }
 
@@ -109,11 +111,11 @@ impl Store {
             copies: uploads.map(Copies::new),
             hybrid,
             claims: Claims::default(),
+            staging: Default::default(),
             deferred: settings.deferred_decode,
             in_slots: Vec::new(),
             waiting: VecDeque::new(),
             postponed: VecDeque::new(),
-            picked: Vec::new(),
             in_flight: 0,
             model,
             source,
@@ -137,9 +139,12 @@ impl Store {
     /// Whether a GPU may ask for a layer's experts as it runs. It spins until the answer, which a disk would hold up for too
     /// long, and it sends one early router's picks.
     pub fn can_answer(&self) -> bool {
+        self.has_all_in_host() && self.deferred && !self.planner.steers() && self.planner.depth <= 1
+    }
+
+    fn has_all_in_host(&self) -> bool {
         let experts = self.layers.len() * self.model.config.shape.mixture.experts;
-        let are_in_host = self.copies.as_ref().is_some_and(|copies| copies.uploads.held() == experts);
-        are_in_host && self.deferred && !self.planner.steers() && self.planner.depth <= 1
+        self.copies.as_ref().is_some_and(|copies| copies.uploads.held() == experts)
     }
 
     /// Whether the CPU may compute experts for that GPU.
@@ -160,11 +165,20 @@ impl Store {
     }
 
     fn start(&mut self, layer: usize, load: Load, priority: Priority, recorder: &mut Recorder) -> Result<()> {
-        let slots = &mut self.layers[layer - self.model.config.dense_layers];
-        let reads =
-            slots.start(&self.model, &*self.source, load, priority != Priority::Demand, &mut recorder.metrics)?;
+        self.start_in((layer, load.slot), ExpertId { layer, expert: load.expert }, priority, recorder)
+    }
+
+    fn start_in(
+        &mut self,
+        (home, slot): (usize, usize),
+        id: ExpertId,
+        priority: Priority,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
+        let slots = &mut self.layers[home - self.model.config.dense_layers];
+        let is_guess = priority != Priority::Demand;
+        let reads = slots.start(&self.model, &*self.source, id, slot, is_guess, &mut recorder.metrics)?;
         self.in_flight += reads.len();
-        let id = ExpertId { layer, expert: load.expert };
         // SAFETY: the spans are apart. The slot counts them as pending, and is neither computed with nor reused meanwhile.
         unsafe {
             match self.copies.as_mut().filter(|copies| copies.uploads.holds(id)) {
@@ -187,7 +201,7 @@ impl Store {
         {
             self.in_flight -= 1;
             self.claims.note(&done);
-            self.layer(done.read.id.layer).settle(&done.read, done.outcome.is_ok());
+            self.layer(done.read.home).settle(&done.read, done.outcome.is_ok());
             recorder.read(done.outcome?, done.read.id.layer, done.read.extent.bytes.len(), done.worker, done.times);
         }
         Ok(self.in_flight < before)
@@ -217,24 +231,31 @@ impl Store {
         self.collect(Duration::ZERO, recorder)?;
         self.revise_guesses(layer, &routes.experts(), Priority::Demand, recorder)?;
         self.withhold(layer, rows);
+        self.withhold_for_staging(rows, recorder);
+        let mut staged = self.staging.take(layer);
         let schedule = self.planner.request_but(layer, rows, routes, |cache, needed| {
+            staged.retain(|(_, load)| std::mem::take(&mut needed[load.expert]));
             if let Some((hybrid, copies)) = self.hybrid.as_mut().zip(self.copies.as_ref()) {
-                let picked = needed.to_vec();
                 hybrid.take(layer, rows, routes, copies, cache, needed);
-                self.picked = if hybrid.taken.is_empty() { Vec::new() } else { picked };
                 recorder.metrics.cpu_experts += hybrid.taken.len() as u64;
                 recorder.metrics.misses += hybrid.taken.iter().filter(|&&expert| !needed[expert]).count() as u64;
             }
         });
-        let slots = &mut self.layer(layer).slots;
-        let guessed = schedule.hits.iter().filter(|hit| slots[hit.slot].guess.take().is_some()).count();
+        let hits = Vec::from_iter(schedule.hits.into_iter().map(|hit| (layer, hit)).chain(staged));
+        let guessed =
+            hits.iter().filter(|(home, hit)| self.layer(*home).slots[hit.slot].guess.take().is_some()).count();
         recorder.metrics.prefetch_used += guessed as u64;
-        recorder.metrics.hits += (schedule.hits.len() - guessed) as u64;
+        recorder.metrics.hits += (hits.len() - guessed) as u64;
         recorder.metrics.misses += schedule.misses.len() as u64;
-        let needed = |load: Load| Needed { load, tokens: routes.tokens_of(load.expert), has_run_gate_up: false };
-        let on_gpu = |hit: &Load| self.hybrid.as_ref().is_none_or(|hybrid| !hybrid.taken.contains(&hit.expert));
-        self.in_slots = schedule.hits.into_iter().filter(on_gpu).map(needed).collect();
-        self.waiting = schedule.misses.into_iter().map(needed).collect();
+        let needed = |(home, load): (usize, Load)| Needed {
+            load,
+            home,
+            tokens: routes.tokens_of(load.expert),
+            has_run_gate_up: false,
+        };
+        let on_gpu = |hit: &Needed| self.hybrid.as_ref().is_none_or(|hybrid| !hybrid.taken.contains(&hit.load.expert));
+        self.in_slots = hits.into_iter().map(needed).filter(on_gpu).collect();
+        self.waiting = schedule.misses.into_iter().map(|miss| needed((layer, miss))).collect();
         self.start_waiting(layer, recorder)
     }
 
@@ -251,7 +272,8 @@ impl Store {
         for _ in 0..self.waiting.len() {
             let Some(needed) = self.waiting.pop_front() else { break };
             let slot = needed.load.slot;
-            if self.layer(layer).slots[slot].pending > 0 || self.in_slots.iter().any(|other| other.load.slot == slot) {
+            let is_taken = self.in_slots.iter().any(|other| (other.home, other.load.slot) == (layer, slot));
+            if is_taken || self.layer(layer).slots[slot].pending > 0 {
                 self.waiting.push_back(needed);
             } else {
                 self.start(layer, needed.load, Priority::Demand, recorder)?;
@@ -278,10 +300,13 @@ impl Store {
             }
             self.collect(Duration::ZERO, recorder)?;
             self.start_waiting(layer, recorder)?;
-            let slots = &self.layers[layer - self.model.config.dense_layers];
-            let mut ready = Vec::from_iter(self.in_slots.iter().filter_map(|needed| needed.job(slots)).chain(shared));
-            let is_reading = self.in_slots.iter().any(|needed| slots.slots[needed.load.slot].pending > 0);
-            if ready.is_empty() || is_reading && !self.deferred {
+            let slot_of =
+                |needed: &Needed| &self.layers[needed.home - self.model.config.dense_layers].slots[needed.load.slot];
+            let mut ready = Vec::from_iter(self.in_slots.iter().filter_map(|it| it.job(slot_of(it))).chain(shared));
+            let reading = self.in_slots.iter().filter(|needed| slot_of(needed).pending > 0).count();
+            // A GPU takes about as long over a prompt's dispatch of one expert as over one of ten.
+            let are_too_few = self.has_bus() && backend.tokens() > 1 && shared.is_none() && 3 * ready.len() < reading;
+            if ready.is_empty() || are_too_few || reading > 0 && !self.deferred {
                 self.start_postponed(recorder)?;
                 self.wait(layer, recorder)?;
                 continue;
@@ -305,7 +330,7 @@ impl Store {
                 matches!(part, None | Some(Part::GateUp))
             });
         }
-        Ok(())
+        self.stage(layer + 1, backend, recorder)
     }
 
     /// Waits for the CPU's share of the last layer, and fails if that did.
@@ -313,16 +338,27 @@ impl Store {
         self.hybrid.iter_mut().try_for_each(Hybrid::settle)
     }
 
-    pub fn end_batch(&mut self) -> Result<()> {
-        self.stop_withholding();
+    /// Gives the cache its withheld slots back, empty.
+    fn stop_withholding(&mut self, recorder: &mut Recorder) {
+        let staged = std::mem::take(&mut self.staging).slots;
+        for &(layer, slot) in staged.iter().chain(&self.claims.withheld) {
+            let content = &mut self.planner.cache(layer).contents[slot];
+            if *content == Content::Withheld {
+                *content = Content::Empty;
+                self.layers[layer - self.model.config.dense_layers].vacate(slot, &mut recorder.metrics);
+            }
+        }
+    }
+
+    pub fn end_batch(&mut self, recorder: &mut Recorder) -> Result<()> {
+        self.stop_withholding(recorder);
         self.settle()
     }
 
     /// Drops queued reads and waits for those in flight. Afterwards every slot holds a whole expert or none.
     pub fn drain(&mut self, recorder: &mut Recorder) {
         let _ = self.settle();
-        self.stop_withholding();
-        self.picked.clear();
+        self.stop_withholding(recorder);
         for read in self.reader.take_back(|_| true) {
             self.withdraw(read.id.layer, &[read]);
         }
@@ -352,8 +388,7 @@ impl Store {
 
 impl Needed {
     /// What can run of it now.
-    fn job<'a>(&self, slots: &'a LayerSlots) -> Option<Job<'a>> {
-        let slot = &slots.slots[self.load.slot];
+    fn job<'a>(&self, slot: &'a Slot) -> Option<Job<'a>> {
         let part = match (self.has_run_gate_up, slot.pending_gate_up, slot.pending) {
             (false, _, 0) => Part::Whole,
             (false, 0, _) => Part::GateUp,

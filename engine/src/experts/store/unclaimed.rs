@@ -20,26 +20,17 @@ impl Store {
         if !may_adapt || !self.claims.are_slow() || rows.iter().all(|row| row.is_decode) {
             return;
         }
-        if !std::mem::replace(&mut self.claims.is_withholding, true) {
-            self.claims.withheld.clear();
-        }
+        self.claims
+            .withheld
+            .retain(|&(own, slot)| own != layer || self.planner.cache(layer).contents[slot] == Content::Withheld);
         let slots = &self.layers[layer - self.model.config.dense_layers].slots;
         let spare = self.planner.cache(layer).lendable();
         let contents = self.planner.cache(layer).contents.iter_mut().zip(slots).enumerate().rev();
         let unused =
             contents.filter(|(_, (content, slot))| **content == Content::Empty && slot.pages != Pages::Claimed);
         for (slot, (content, _)) in unused.take(spare) {
-            *content = Content::Lent;
+            *content = Content::Withheld;
             self.claims.withheld.push((layer, slot));
-        }
-    }
-
-    /// At the end of a batch.
-    pub(super) fn stop_withholding(&mut self) {
-        if std::mem::take(&mut self.claims.is_withholding) {
-            for &(layer, slot) in &self.claims.withheld {
-                self.planner.cache(layer).contents[slot] = Content::Empty;
-            }
         }
     }
 
@@ -66,7 +57,7 @@ impl Store {
         for (layer, slot) in withheld {
             let cache = self.planner.cache(layer);
             if let Some(expert) = cache.best_absent().filter(|_| cache.contents[slot] == Content::Empty) {
-                self.fill(layer, Load { expert, slot }, recorder)?;
+                self.fill(layer, &[Load { expert, slot }], recorder)?;
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ mod ngrams;
 mod residual;
 
 use particle_kernels::Buffer::{Branch, Residual, Spare};
-use particle_kernels::{Combination, FeedForward, Layer, Map};
+use particle_kernels::{Combination, Embeddings, FeedForward, Layer, Map};
 
 use super::pass::Pass;
 use crate::Result;
@@ -13,7 +13,7 @@ use crate::metrics::Operation::{AttentionNorm, AttentionOutput, Embedding, Ffn, 
 use crate::model::Weights;
 
 /// Takes a batch from its embeddings, and those of its n-grams if the model has any, to the rows that the head reads.
-pub fn forward(pass: &mut Pass, weights: &Weights, embeddings: &[f32], ngrams: &[f32]) -> Result<()> {
+pub fn forward(pass: &mut Pass, weights: &Weights, embeddings: Embeddings, ngrams: &[f32]) -> Result<()> {
     pass.run(Embedding, pass.residual(), |pass| pass.backend.begin(pass.batch.clone(), embeddings))?;
     for (index, layer) in weights.layers.iter().enumerate() {
         pass.enter(index)?;

@@ -103,7 +103,7 @@ KERNEL {
         float largest = LOWEST, scales[RUN_WARPS];
         UNROLL for (u32 w = 0; w < RUN_WARPS; w++) largest = fmax(largest, part[w * PART + VALUE_SIZE]);
         UNROLL for (u32 w = 0; w < RUN_WARPS; w++) scales[w] = exp(part[w * PART + VALUE_SIZE] - largest);
-        DEVICE float* out = a.parts + ((BLOCK_ID.z * HEADS + first_head + warp) * a.runs + BLOCK_ID.y) * PART;
+        DEVICE float* out = parts_of(a, BLOCK_ID.z, first_head + warp) + BLOCK_ID.y * PART;
         for (u32 i = lane; i < PART; i += 32) {
             float sum = 0.0f;
             UNROLL for (u32 w = 0; w < RUN_WARPS; w++) sum = fma(part[w * PART + i], scales[w], sum);

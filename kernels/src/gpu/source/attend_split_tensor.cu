@@ -46,6 +46,7 @@ KERNEL {
     // The token, and the cache before it, were final when the kernel before admitted this one.
     Token token = token_at(a, BLOCK_ID.z);
     u32 last = token.position, start = (earliest(last) / RUN + BLOCK_ID.y) * RUN;
+    if (has_long_runs(last)) return await_inputs();
     if (start > last) return;
     u8* pages[RUN / PAGE + 1];
     UNROLL for (u32 page = 0; page <= RUN / PAGE; page++) {
@@ -61,19 +62,15 @@ KERNEL {
         if (KEY_NORM > 0) prefetch((Bytes)a.key_norm, 4 * KEY_NORM, lane);
     }
     // Registers hold too little of a long context to keep memory busy, so the first blocks ask for that of later ones.
-    if (IS_LONG && first_head % GROUP == 0 && warp < 2 * RUN / PAGE && (warp < RUN / PAGE || BLOCK_ID.y < AHEAD / 2)) {
+    if (MANY_RUNS && first_head % GROUP == 0 && warp < 2 * RUN / PAGE && (warp < RUN / PAGE || BLOCK_ID.y < AHEAD / 2)) {
         u32 later = start + AHEAD * RUN / (1 + warp / (RUN / PAGE)) + warp % (RUN / PAGE) * PAGE;
         if (later < last) prefetch(paged_head(a, token, kv_head, later), HEAD_BYTES, lane);
     }
     if (STORE) await_inputs();
 
     if (multiplies) {
-        u32 row = member / HEAD_LANES, quad = member % HEAD_LANES, pairs[4];
-        Head head = open_query(a, token.row, first_head + smaller(row, BLOCK_HEADS - 1), quad, HEAD_LANES);
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            pairs[i] = narrow_pair(rotated(head, 8 * quad + 2 * i), rotated(head, 8 * quad + 2 * i + 1));
-        }
-        queries[row * QUERY_QUADS + quad] = quad_of(pairs[0], pairs[1], pairs[2], pairs[3]);
+        u32 row = member / HEAD_LANES, quad = member % HEAD_LANES;
+        queries[row * QUERY_QUADS + quad] = query_halves(a, token, first_head + smaller(row, BLOCK_HEADS - 1), quad);
     }
     if (stores && warp == STORE_WARP) store_key(a, token, kv_head, pages[RUN / PAGE - 1], lane);
     if (stores && warp == STORE_WARP + 1) store_value(a, token, kv_head, pages[RUN / PAGE - 1], lane);
@@ -128,7 +125,7 @@ KERNEL {
     UNROLL for (u32 h = 0; h < 2; h++) {
         u32 head = 8 * h + lane / 4;
         if (head >= BLOCK_HEADS) continue;
-        uint2* out = (uint2*)(a.parts + ((BLOCK_ID.z * HEADS + first_head + head) * a.runs + BLOCK_ID.y) * PART);
+        uint2* out = (uint2*)(parts_of(a, BLOCK_ID.z, first_head + head) + BLOCK_ID.y * PART);
         UNROLL for (u32 i = 0; i < 2; i++) {
             out[8 * warp + lane % 4 * 2 + i] = pair_of(bits_of(even[2 * h + i]), bits_of(odd[2 * h + i]));
         }

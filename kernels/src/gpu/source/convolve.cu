@@ -11,7 +11,8 @@ INLINE float input_at(CONSTANT Arguments& a, Stretch stretch, u32 index, u32 cha
 
 KERNEL {
     SHARED_ARRAY(float, squares, SLICE * WARPS);
-    admit_next();
+    // A prompt's delta rule has few, long blocks. If they start early, they crowd the first multiprocessors that come free.
+    if (SLICE == 1) admit_next();
     Stretch stretch = stretch_at(a, BLOCK_ID.x);
     u32 channel = BLOCK_ID.y * THREADS + THREAD_ID, first = BLOCK_ID.z * SLICE;
     if (first == 0 && channel < CHANNELS) {
@@ -24,16 +25,18 @@ KERNEL {
     if (channel >= CHANNELS || first >= stretch.tokens) return;
     u32 count = smaller(SLICE, stretch.tokens - first);
     bool is_unit = BLOCK_ID.y < UNITS;
-    float results[SLICE], latest[REACH + 1];
+    float inputs[SLICE + REACH], results[SLICE], latest[REACH + 1];
+    UNROLL for (u32 row = 0; row < SLICE + REACH; row++) {
+        inputs[row] = input_at(a, stretch, first + smaller(row, count + REACH - 1), channel);
+    }
     UNROLL for (u32 row = 0; row < REACH; row++) {
         if (first == 0) latest[row] = input_at(a, stretch, stretch.tokens + row, channel);
     }
     UNROLL for (u32 token = 0; token < SLICE; token++) {
-        if (token >= count) continue;
         float sum = 0.0f;
         UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
             float weight = WEIGHTED ? a.weights[channel * TAPS + tap] : 1.0f / (float)TAPS;
-            sum = fma(weight, input_at(a, stretch, first + token + tap * DILATION, channel), sum);
+            sum = fma(weight, inputs[token + tap * DILATION], sum);
         }
         results[token] = WEIGHTED ? silu(sum) : sum;
         if (is_unit) sum = warp_sum(results[token] * results[token]);

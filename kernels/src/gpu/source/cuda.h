@@ -149,9 +149,9 @@ INLINE void copy_async(uint4* to, const u8* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Closes a group of copies, and waits for all groups before it.
-INLINE void await_earlier_copies() { asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory"); }
+// Copies are awaited in the groups that have been closed.
 INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void await_copies_but_last() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
 
 // Four 8 x 8 matrices of halves. Lane 8m + r points at row r of matrix m.
 INLINE uint4 load_matrices(const uint4* row) {

@@ -37,7 +37,8 @@ KERNEL {
             weights[chunk_at(member / 2, member % 2 * 4 + i)] =
                 quad_of(halves.at[4 * i], halves.at[4 * i + 1], halves.at[4 * i + 2], halves.at[4 * i + 3]);
         }
-        await_earlier_copies();
+        close_copies();
+        await_copies_but_last();
         block_barrier();
         UNROLL for (u32 run = 0; run < 4; run++) {
             uint4 right[2];

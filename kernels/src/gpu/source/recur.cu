@@ -12,13 +12,13 @@
 #define BLOCK_COLUMNS (THREADS / 8 * COLUMNS)
 #define TOKEN_QUADS (HEAD_SIZE / 2 + BLOCK_COLUMNS / 4)
 
-// In four short chains, as a token waits for the one before it.
-INLINE float team_dot(THREAD const Floats* a, THREAD const Floats* b) {
+// A lane's share of a dot product, in four short chains, as a token waits for the one before it.
+INLINE float own_dot(THREAD const Floats* state, THREAD const uint4* inputs) {
     float four[4] = {0.0f, 0.0f, 0.0f, 0.0f};
-    UNROLL for (u32 i = 0; i < 4 * QUADS; i++) four[i % 4] = fma(a[i / 4].at[i % 4], b[i / 4].at[i % 4], four[i % 4]);
-    float value = (four[0] + four[1]) + (four[2] + four[3]);
-    UNROLL for (u32 mask = 4; mask > 0; mask /= 2) value += exchange(value, mask);
-    return value;
+    UNROLL for (u32 i = 0; i < 4 * QUADS; i++) {
+        four[i % 4] = fma(state[i / 4].at[i % 4], floats_of(inputs[i / 4]).at[i % 4], four[i % 4]);
+    }
+    return (four[0] + four[1]) + (four[2] + four[3]);
 }
 
 // A thread's share of a span's inputs. Each lane has the gates of one token.
@@ -45,58 +45,71 @@ INLINE Span read_span(CONSTANT Arguments& a, Stretch stretch, u32 first, u32 hea
 
 KERNEL {
     SHARED_ARRAY(uint4, staged, SPAN * TOKEN_QUADS);
+    // Each token's decay and beta, and each lane's share of its result. Shuffles would hold up the next token.
+    SHARED_ARRAY(uint2, gates, SPAN);
+    SHARED_ARRAY(uint4, shares, SPAN * BLOCK_COLUMNS * 2);
     admit_next();
     Stretch stretch = stretch_at(a, BLOCK_ID.x);
-    u32 part = THREAD_ID % 8, head = BLOCK_ID.y;
-    u32 first_column = BLOCK_ID.z * BLOCK_COLUMNS, column = first_column + THREAD_ID / 8 * COLUMNS;
-    u64 own = a.place + (head * HEAD_SIZE + column) * HEAD_SIZE;
+    u32 part = THREAD_ID % 8, head = BLOCK_ID.y, first_column = BLOCK_ID.z * BLOCK_COLUMNS;
+    u32 own_column = THREAD_ID / 8 * COLUMNS;
+    u64 own = a.place + (head * HEAD_SIZE + first_column + own_column) * HEAD_SIZE;
     if (stretch.from != nullptr && part < QUADS) prefetch_line((Bytes)(stretch.from + own + 32 * part));
     float rate = a.weights[head], alpha_bias = a.alpha_bias[head];
     await_inputs();
-    Floats state[COLUMNS][QUADS];
+    Floats state[COLUMNS * QUADS];
     UNROLL for (u32 at = 0; at < COLUMNS * QUADS; at++) {
         uint4 quad = quad_of(0, 0, 0, 0);
         if (stretch.from != nullptr) quad = ((DEVICE const uint4*)(stretch.from + own))[8 * at + part];
-        state[at / QUADS][at % QUADS] = floats_of(quad);
+        state[at] = floats_of(quad);
     }
     Span span = read_span(a, stretch, 0, head, first_column, THREAD_ID);
     for (u32 first = 0; first < stretch.tokens; first += SPAN) {
-        float alpha = span.alpha + alpha_bias, betas = sigmoid(span.beta);
-        float decays = exp(rate * (fmax(alpha, 0.0f) + log(1.0f + exp(-fabs(alpha)))));
-        block_barrier();
+        u32 count = SPAN > 1 ? smaller(SPAN, stretch.tokens - first) : 1;
+        if (THREAD_ID < SPAN) {
+            float alpha = span.alpha + alpha_bias, decay = exp(rate * (fmax(alpha, 0.0f) + log(1.0f + exp(-fabs(alpha)))));
+            gates[THREAD_ID] = pair_of(bits_of(decay), bits_of(sigmoid(span.beta)));
+        }
         UNROLL for (u32 i = 0; i < SPAN * TOKEN_QUADS; i += THREADS) {
             if (i + THREAD_ID < SPAN * TOKEN_QUADS) staged[i + THREAD_ID] = span.quads[i / THREADS];
         }
         block_barrier();
         if (first + SPAN < stretch.tokens) span = read_span(a, stretch, first + SPAN, head, first_column, THREAD_ID);
         // A token's result and the next one's loads then overlap the chain of states.
-        UNROLL_BY_FOUR for (u32 step = 0; step < (SPAN > 1 ? smaller(SPAN, stretch.tokens - first) : 1); step++) {
+        UNROLL_BY_FOUR for (u32 step = 0; step < count; step++) {
             SHARED const uint4* inputs = staged + step * TOKEN_QUADS;
-            float decay = float_of(shuffle(bits_of(decays), step)), beta = float_of(shuffle(bits_of(betas), step));
-            Floats key[QUADS], query[QUADS];
+            uint4 key[QUADS], query[QUADS];
             UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
-                query[quad] = floats_of(inputs[8 * quad + part]);
-                key[quad] = floats_of(inputs[HEAD_SIZE / 4 + 8 * quad + part]);
+                key[quad] = inputs[HEAD_SIZE / 4 + 8 * quad + part];
+                query[quad] = inputs[8 * quad + part];
             }
-            float results[COLUMNS];
-            UNROLL for (u32 c = 0; c < COLUMNS; c++) {
-                float value = ((SHARED const float*)(inputs + HEAD_SIZE / 2))[THREAD_ID / 8 * COLUMNS + c];
-                results[c] = fma(team_dot(state[c], key), -decay, value) * beta;
+            uint2 both = gates[step];
+            float decay = float_of(both.x), sums[COLUMNS];
+            UNROLL for (u32 c = 0; c < COLUMNS; c++) sums[c] = own_dot(state + c * QUADS, key);
+            UNROLL for (u32 mask = 4; mask > 0; mask /= 2) {
+                UNROLL for (u32 c = 0; c < COLUMNS; c++) sums[c] += exchange(sums[c], mask);
             }
             UNROLL for (u32 c = 0; c < COLUMNS; c++) {
+                THREAD Floats* column = state + c * QUADS;
+                float value = ((SHARED const float*)(inputs + HEAD_SIZE / 2))[own_column + c];
+                float delta = fma(sums[c], -decay, value) * float_of(both.y);
                 UNROLL for (u32 i = 0; i < 4 * QUADS; i++) {
-                    state[c][i / 4].at[i % 4] = fma(key[i / 4].at[i % 4], results[c], state[c][i / 4].at[i % 4] * decay);
+                    column[i / 4].at[i % 4] = fma(floats_of(key[i / 4]).at[i % 4], delta, column[i / 4].at[i % 4] * decay);
                 }
-                results[c] = team_dot(state[c], query) * (1.0f / sqrt((float)HEAD_SIZE));
+                ((SHARED float*)shares)[(step * BLOCK_COLUMNS + own_column + c) * 8 + part] = own_dot(column, query);
             }
-            DEVICE float* out = a.output + (u64)(stretch.row + first + step) * VALUE_WIDTH + head * HEAD_SIZE + column;
-            UNROLL for (u32 c = 0; c < COLUMNS; c++) {
-                if (part == 0) out[c] = results[c];
-            }
+        }
+        block_barrier();
+        for (u32 index = THREAD_ID; index < count * BLOCK_COLUMNS; index += THREADS) {
+            Floats low = floats_of(shares[2 * index]), high = floats_of(shares[2 * index + 1]);
+            UNROLL for (u32 i = 0; i < 4; i++) low.at[i] += high.at[i];
+            float sum = (low.at[0] + low.at[2]) + (low.at[1] + low.at[3]);
+            u64 row = stretch.row + first + index / BLOCK_COLUMNS;
+            u32 column = head * HEAD_SIZE + first_column + index % BLOCK_COLUMNS;
+            a.output[row * VALUE_WIDTH + column] = sum * (1.0f / sqrt((float)HEAD_SIZE));
         }
     }
     UNROLL for (u32 at = 0; at < COLUMNS * QUADS; at++) {
-        Floats four = state[at / QUADS][at % QUADS];
+        Floats four = state[at];
         ((DEVICE uint4*)(stretch.to + own))[8 * at + part] =
             quad_of(bits_of(four.at[0]), bits_of(four.at[1]), bits_of(four.at[2]), bits_of(four.at[3]));
     }
