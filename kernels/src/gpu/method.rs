@@ -98,6 +98,8 @@ impl Gpu {
         };
         let ring = self.ring(like, form, like.columns, 1);
         let tiling = Tiling::single(lanes(product), like.rows, product.matrices(), blocks, ring);
+        let shares_units = product.may_join() || matches!(product.tiles, Tiles::Listed(_) | Tiles::Routed { .. });
+        let tiling = if shares_units { Tiling { least_bytes: 0, ..tiling } } else { tiling };
         Method { program: Program::ProductVector, form, tiling, staged: self.can_stage(form, like.columns) }
     }
 

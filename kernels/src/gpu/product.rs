@@ -82,6 +82,11 @@ impl<'a> Product<'a> {
         if self.then == Then::Gate { 2 } else { 1 }
     }
 
+    /// Whether it can run beside other launches: its weights are known, and it does not read its output.
+    pub fn may_join(&self) -> bool {
+        matches!(self.tiles, Tiles::Direct(_)) && matches!(self.then, Then::Store | Then::Gate)
+    }
+
     pub fn rows(&self) -> usize {
         self.matrices() * self.like.rows
     }

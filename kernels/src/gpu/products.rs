@@ -101,7 +101,7 @@ impl Gpu {
             .with(&[("TILES", kind as usize), ("THEN", then as usize), ("PER_TOKEN", per_token.into())])
             .with(&[("FORECASTS", forecasts)]);
         // What a streamed step runs beside what depends on which experts have arrived.
-        if overlaps && self.queue.rehearsing && self.queue.is_streaming && may_join(&product) {
+        if overlaps && self.queue.rehearsing && self.queue.is_streaming && product.may_join() {
             self.queue.launch(kernel.clone().with(&[("BESIDE", (!is_beside).into())]), [0; 3], arguments)?;
         }
         let mut kernel = kernel.with(&[("BESIDE", is_beside.into())]);
@@ -131,7 +131,7 @@ impl Gpu {
         let span = |start: Address, words: usize| start..after(start, words);
         let read = span(input.address, like.columns);
         match product.tiles {
-            Tiles::Direct(_) => self.group.join(self.queue.count, may_join(product), read, span(output, like.rows)),
+            Tiles::Direct(_) => self.group.join(self.queue.count, product.may_join(), read, span(output, like.rows)),
             Tiles::Picked { count, .. } | Tiles::Given { count, .. } | Tiles::Answered { count, .. } => {
                 self.group.join(self.queue.count, false, read, span(output, count * like.rows));
                 self.group.also_reads(span(self.buffers.router_logits, self.shape.mixture.experts));
@@ -154,9 +154,4 @@ impl Gpu {
         self.queue.upload(&[bytemuck::cast_slice(&tiles), &order[..]].concat(), self.buffers.list)?;
         Ok(tiles.len())
     }
-}
-
-/// Whether its weights are known, and it does not read its output.
-fn may_join(product: &Product) -> bool {
-    matches!(product.tiles, Tiles::Direct(_)) && matches!(product.then, Then::Store | Then::Gate)
 }

@@ -27,6 +27,8 @@ pub struct Tiling {
     /// The steps whose weights a warp keeps in shared memory; see stream.h.
     pub stages: usize,
     pub resident: usize,
+    /// The shared memory that a block declares even if it needs less.
+    pub least_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -45,7 +47,8 @@ impl Ring {
     }
 }
 
-const PLAIN: Tiling = Tiling { tokens: 1, rows: 1, lanes: 32, teams: 1, steps: 1, depth: 1, stages: 0, resident: 1 };
+const PLAIN: Tiling =
+    Tiling { tokens: 1, rows: 1, lanes: 32, teams: 1, steps: 1, depth: 1, stages: 0, resident: 1, least_bytes: 0 };
 
 impl Tiling {
     pub fn reference(matrices: usize) -> Tiling {
@@ -124,7 +127,18 @@ impl Tiling {
         let passes = needed.min(most_teams * MOST_STEPS);
         let steps = passes.div_ceil(most_teams);
         let teams = passes.div_ceil(steps).max(fewest_teams);
-        Tiling { teams, steps, stages: steps.min(room / teams), resident, ..self }
+        let stages = steps.min(room / teams);
+        // Blocks start wherever the kernel before leaves room first, which is often two to a multiprocessor while others
+        // get none. Large ones, of which there are no more than multiprocessors, take too much memory for that.
+        let is_apart = passes == needed && 2 * teams * stages > room;
+        Tiling {
+            teams,
+            steps,
+            stages,
+            resident,
+            least_bytes: if is_apart && stages > 0 { ring.bytes + 1024 } else { 0 },
+            ..self
+        }
     }
 
     pub fn blocks(&self, rows: usize) -> usize {
@@ -133,7 +147,7 @@ impl Tiling {
 
     /// A team has `lanes` lanes for each of `branches`.
     pub fn kernel(&self, program: Program, branches: usize) -> Kernel {
-        let Tiling { tokens, rows, lanes, teams, steps, depth, stages, resident } = *self;
+        let Tiling { tokens, rows, lanes, teams, steps, depth, stages, resident, least_bytes } = *self;
         Kernel::new(program, teams * lanes * branches).resident(resident).with(&[
             ("TOKENS", tokens),
             ("ROWS", rows),
@@ -141,6 +155,7 @@ impl Tiling {
             ("STEPS", steps),
             ("DEPTH", depth),
             ("STAGES", stages),
+            ("LEAST_QUADS", least_bytes / 16),
         ])
     }
 }

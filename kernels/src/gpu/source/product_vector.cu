@@ -66,18 +66,20 @@ KERNEL {
         if (a.selection_bias != nullptr) prefetch((Bytes)a.selection_bias, 4 * EXPERTS, lane);
     }
     await_inputs();
+    Pick pick = {0, 0.0f};
     if (member < 32 && BLOCK_ID.x < TOP_K) {
-        Pick pick = choose(score_experts(a.logits, a.selection_bias, lane), lane);
+        pick = choose(score_experts(a.logits, a.selection_bias, lane), lane);
         if (lane == BLOCK_ID.x) expert[0] = pick.expert;
-        if (BLOCK_ID.x == 0 && BLOCK_ID.y == 0 && lane < TOP_K) {
-            a.picks[2 * lane] = pick.expert, a.picks[2 * lane + 1] = bits_of(pick.weight);
-            publish();
-        }
     }
     block_barrier();
     if (BLOCK_ID.x < TOP_K) {
         stream.tile = tile_at(a, expert[0]);
         open_stream(a, stream);
+    }
+    // The fence takes as long as the weights do to arrive.
+    if (BLOCK_ID.x == 0 && BLOCK_ID.y == 0 && member < TOP_K) {
+        a.picks[2 * lane] = pick.expert, a.picks[2 * lane + 1] = bits_of(pick.weight);
+        publish();
     }
     tile.first = BLOCK_ID.x, tile.count = 1;
 #elif TILES == TILES_ANSWERED

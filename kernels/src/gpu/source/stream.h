@@ -9,7 +9,9 @@
 #define PART_QUADS (PART_ROWS * ROW_BYTES / 16 + 3)
 #define STAGE_QUADS (MATRICES * PART_QUADS)
 // The block's shared memory: each warp's stages, then a barrier for each stage.
-#define RING_QUADS (STAGES > 0 ? WARPS * STAGES * STAGE_QUADS + CEIL_DIV(WARPS * STAGES, 2) : 1)
+#define USED_QUADS (STAGES > 0 ? WARPS * STAGES * STAGE_QUADS + CEIL_DIV(WARPS * STAGES, 2) : 1)
+// With the input it has at least LEAST_QUADS.
+#define RING_QUADS (USED_QUADS + INPUT_QUADS < LEAST_QUADS ? LEAST_QUADS - INPUT_QUADS : USED_QUADS)
 
 struct Stream {
     Tile tile;
