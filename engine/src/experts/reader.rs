@@ -60,6 +60,8 @@ const GUESS_BACKLOG: Duration = Duration::from_micros(500);
 struct Queues {
     by_priority: [VecDeque<Read>; 4],
     running: u32,
+    /// The disks beside the first. Each can take a read without any wait.
+    further_disks: u32,
     /// The disk's time for one read.
     read_time: MeanTime,
     stopping: bool,
@@ -68,7 +70,7 @@ struct Queues {
 impl Queues {
     /// The priorities whose reads may start now.
     fn open(&self) -> usize {
-        let has_room = self.read_time.0 * self.running < GUESS_BACKLOG;
+        let has_room = self.read_time.0 * self.running.saturating_sub(self.further_disks) < GUESS_BACKLOG;
         if has_room { self.by_priority.len() } else { Priority::Predicted as usize }
     }
 
@@ -143,9 +145,12 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(source: &Arc<dyn Source>, workers: usize) -> Result<Reader> {
+    /// Each of the `disks` gets so many `workers`.
+    pub fn new(source: &Arc<dyn Source>, workers: usize, disks: usize) -> Result<Reader> {
+        let workers = workers * disks;
         let (sender, done) = mpsc::channel();
         let mut reader = Reader { shared: Arc::default(), done, workers: Vec::new() };
+        reader.shared.lock().further_disks = disks as u32 - 1;
         for worker in 0..workers {
             let shared = reader.shared.clone();
             let source = source.clone();
@@ -199,8 +204,9 @@ mod tests {
 
     #[test]
     fn guesses_fill_a_fast_disk_but_never_queue_up_on_a_slow_one() {
-        let in_flight = |read_micros, priority: Priority| {
-            let mut queues = Queues { read_time: MeanTime(Duration::from_micros(read_micros)), ..Queues::default() };
+        let in_flight = |read_micros, priority: Priority, further_disks| {
+            let read_time = MeanTime(Duration::from_micros(read_micros));
+            let mut queues = Queues { read_time, further_disks, ..Queues::default() };
             let read = |slot| Read {
                 home: 0,
                 id: ExpertId { layer: 0, expert: 0 },
@@ -215,7 +221,8 @@ mod tests {
             queues.by_priority[priority as usize].extend((0..8).map(read));
             std::iter::from_fn(|| queues.start()).count()
         };
-        assert_eq!([50, 150, 3000].map(|micros| in_flight(micros, Priority::Predicted)), [8, 4, 1]);
-        assert_eq!([Priority::Demand, Priority::Expected].map(|priority| in_flight(3000, priority)), [8, 8]);
+        assert_eq!([50, 150, 3000].map(|micros| in_flight(micros, Priority::Predicted, 0)), [8, 4, 1]);
+        assert_eq!(in_flight(3000, Priority::Predicted, 1), 2);
+        assert_eq!([Priority::Demand, Priority::Expected].map(|priority| in_flight(3000, priority, 0)), [8, 8]);
     }
 }

@@ -35,6 +35,19 @@ impl Extent {
     pub fn start(&self) -> usize {
         self.bytes.start - self.bytes.start % BLOCK
     }
+
+    /// Up to `count` reads of about the same size that together do the same.
+    pub(super) fn pieces(self, count: usize) -> impl Iterator<Item = Extent> {
+        let size = self.span.len().div_ceil(count).next_multiple_of(BLOCK);
+        (0..self.span.len()).step_by(size).map(move |at| {
+            let start = self.start() + at;
+            Extent {
+                shard: self.shard,
+                bytes: self.bytes.start.max(start)..self.bytes.end.min(start + size),
+                span: self.span.start + at..self.span.end.min(self.span.start + at + size),
+            }
+        })
+    }
 }
 
 /// Each span becomes a `&mut` on a thread of its own, so none may overlap another or leave the slot.

@@ -106,7 +106,7 @@ impl Store {
         let source = uploads.clone().map_or(source, |uploads| uploads);
         let mut store = Store {
             layers,
-            reader: Reader::new(&source, settings.ssd_read_workers.0 * (1 + settings.copies().count()))?,
+            reader: Reader::new(&source, settings.ssd_read_workers.0, 1 + settings.copies().count())?,
             planner: Planner::new(settings, model.routed_layers(), shape.mixture, room.slots)?,
             copies: uploads.map(Copies::new),
             hybrid,

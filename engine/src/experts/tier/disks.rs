@@ -5,10 +5,13 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use crate::experts::health::lock;
-use crate::experts::source::{ExpertId, Extent, Files, Source};
+use crate::experts::source::{ExpertId, Extent, Files, Placement, Source};
 use crate::experts::throttle::Throttle;
 use crate::settings::Io;
 use crate::{Error, Model, Result, Settings};
+
+/// A smaller read takes a disk little longer than its latency.
+const SMALLEST_PIECE: usize = 256 << 10;
 
 /// What is known of one disk.
 #[derive(Clone, Copy, Default)]
@@ -84,11 +87,33 @@ impl Source for Disks {
     fn io(&self) -> Io {
         self.disks[0].0.io()
     }
+
+    /// An expert's three matrices would not divide evenly among the disks, so each is read in pieces.
+    fn reads(&self, _: ExpertId, placement: Placement) -> Vec<Extent> {
+        let pieces = |extent: Extent| {
+            let count = (extent.span.len() / SMALLEST_PIECE).clamp(1, self.disks.len());
+            extent.pieces(count)
+        };
+        placement.extents.into_iter().flat_map(pieces).collect()
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::os::io::BLOCK;
+
+    #[test]
+    fn the_pieces_of_a_read_put_the_same_bytes_in_the_same_places() {
+        let whole = Extent { shard: 1, bytes: 5 * BLOCK + 7..10 * BLOCK - 3, span: 2 * BLOCK..7 * BLOCK };
+        for count in 1..8 {
+            let pieces = Vec::from_iter(whole.clone().pieces(count));
+            assert!(pieces.len() <= count && pieces.len() >= count.min(3));
+            assert!(pieces.iter().flat_map(|piece| piece.bytes.clone()).eq(whole.bytes.clone()));
+            assert!(pieces.iter().flat_map(|piece| piece.span.clone()).eq(whole.span.clone()));
+            assert!(pieces.iter().all(|piece| piece.start() - piece.span.start == 3 * BLOCK && piece.shard == 1));
+        }
+    }
 
     #[test]
     fn reads_are_shared_out_by_speed() {

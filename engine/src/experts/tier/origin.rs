@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::disks::Disks;
 use super::request::policy;
 use crate::experts::health::lock;
-use crate::experts::source::{ExpertId, Extent, Source};
+use crate::experts::source::{ExpertId, Extent, Placement, Source};
 use crate::os::io::BLOCK;
 use crate::settings::{Io, Profile};
 use crate::{Error, Model, Result, Settings};
@@ -90,6 +90,10 @@ impl Source for Origin {
             }
         }
         Ok(name)
+    }
+
+    fn reads(&self, id: ExpertId, placement: Placement) -> Vec<Extent> {
+        self.disks.reads(id, placement)
     }
 
     fn io(&self) -> Io {
