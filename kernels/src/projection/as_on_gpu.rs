@@ -51,7 +51,7 @@ fn one_token<S: Simd, L: Layout>(
     totals: &mut [S::Floats],
 ) {
     let s = panel.simd;
-    let lanes = Lanes::of(format);
+    let gap = run_gap(format);
     s.enable(
         #[inline(always)]
         move || {
@@ -64,7 +64,7 @@ fn one_token<S: Simd, L: Layout>(
                 ahead,
                 #[inline(always)]
                 |[group], inputs| {
-                    add_group(s, L::BITS, &mut sums, lanes.of_group(index), group, &inputs[0]);
+                    add_group(s, L::BITS, &mut sums, lanes_of(index, gap), group, &inputs[0]);
                     index += 1;
                 },
             );
@@ -84,7 +84,7 @@ fn several_tokens<S: Simd, const BITS: u32>(
 ) {
     let s = panel.simd;
     let tokens = totals.len();
-    let lanes = Lanes::of(format);
+    let gap = run_gap(format);
     s.enable(
         #[inline(always)]
         move || {
@@ -95,7 +95,7 @@ fn several_tokens<S: Simd, const BITS: u32>(
                     panel.unpack(format, strip * STRIP, &mut groups[..inputs.len() / tokens]);
                     for (index, (group, inputs)) in groups.iter().zip(inputs.chunks_exact(tokens)).enumerate() {
                         ahead.advance(s);
-                        let lanes = lanes.of_group(strip * STRIP / GROUP + index);
+                        let lanes = lanes_of(strip * STRIP / GROUP + index, gap);
                         for (sums, input) in sums.iter_mut().zip(&inputs[first..]) {
                             add_group(s, BITS, sums, lanes, group, input);
                         }
@@ -109,26 +109,10 @@ fn several_tokens<S: Simd, const BITS: u32>(
     )
 }
 
-/// Which of the GPU's lanes sum a row's runs.
-#[derive(Clone, Copy)]
-struct Lanes {
-    gap: usize,
-}
-
-impl Lanes {
-    fn of(format: Format) -> Lanes {
-        Lanes { gap: run_gap(format) }
-    }
-
-    /// For the two halves of a group. The gap is a power of two.
-    #[inline(always)]
-    fn of_group(self, index: usize) -> [usize; 2] {
-        let within = self.gap - 1;
-        each!(half => {
-            let run = 2 * index + half;
-            (index & !within | run & within) % GPU_LANES
-        })
-    }
+/// The GPU's lanes that sum the two halves of group `index`. `gap` is a [`run_gap`], and so a power of two.
+#[inline(always)]
+fn lanes_of(index: usize, gap: usize) -> [usize; 2] {
+    each!(half => (index & !(gap - 1) | (2 * index + half) & (gap - 1)) % GPU_LANES)
 }
 
 #[inline(always)]

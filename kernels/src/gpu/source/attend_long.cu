@@ -1,5 +1,5 @@
 // CUDA only. What attend_split_tensor.cu does, for a long context. That kernel is quick to its first result; this one has
-// a sixth of its instructions, and keeps more bytes in flight. Two warps fetch and store, and the first multiplies.
+// far fewer instructions, and keeps more bytes in flight. Two warps fetch and store, and the first multiplies.
 
 #define RUN_PAGES (LONG_RUN / PAGE)
 // Padded, which puts the rows that are read together in different banks.

@@ -14,6 +14,7 @@ KERNEL {
     Bytes row = a.rows + (u64)BLOCK_ID.x * ROW_BYTES;
 #if QUANTIZED
     Piece piece = read_piece(row, piece_of(quad / 4));
+    // Constant indices keep the piece in registers.
     Floats four = dequantize(piece.runs[0], 0);
     UNROLL for (u32 i = 1; i < 8; i++) {
         if (quad / 4 / GAP % 2 == i / 4 && quad % 4 == i % 4) four = dequantize(piece.runs[i / 4], i % 4);
