@@ -225,7 +225,8 @@ impl Worker {
         let source = Some((product.input.as_ptr().addr(), product.weights.columns, form));
         if self.source != source || self.rows != rows {
             let columns = product.weights.columns;
-            match rounded {
+            // An up matrix may be of floats where its gate is not.
+            match rounded.filter(|_| form == Activations::Q8) {
                 Some(rounded) => self.inputs.gather_rounded(rounded, columns / GROUP, rows),
                 None => self.inputs.gather(isa, form, product.input, columns, rows),
             }

@@ -18,6 +18,8 @@ use crate::parallel::in_parallel;
 use crate::{Bank, Bus, Device, Error, Matrix, Memory, Result};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/stand_in");
+/// What Apple's GPUs allow a threadgroup.
+const SHARED_BYTES: usize = 32 << 10;
 
 type Dispatch = unsafe extern "C" fn(*const u64, *const [u32; 3]);
 
@@ -99,7 +101,8 @@ fn compile(source: &str) -> Result<Library> {
     let input = folder.path().join("kernel.cpp");
     let output = folder.path().join("kernel.so");
     // C++ lets only a static variable have an address space.
-    let source = source.replace("threadgroup type name[", "alignas(16) static threadgroup type name[");
+    let array = "alignas(16) __attribute__((section(\"shared\"))) static threadgroup type name[";
+    let source = source.replace("threadgroup type name[", array);
     std::fs::write(&input, source + "#include <fibers.cpp>\n").map_err(failed)?;
     let clang = Command::new("clang++")
         .args("-std=c++14 -shared -fPIC -nostdlib -nostdinc -fno-exceptions -mf16c -Wall -Werror".split(' '))
@@ -113,7 +116,15 @@ fn compile(source: &str) -> Result<Library> {
         return Err(Error(String::from_utf8_lossy(&clang.stderr).into()));
     }
     // SAFETY: the library runs no code as it is loaded.
-    unsafe { Library::new(&output) }.map_err(|cause| Error(format!("{cause:?}")))
+    let library = unsafe { Library::new(&output) }.map_err(|cause| Error(format!("{cause:?}")))?;
+    // SAFETY: fibers.cpp defines it so.
+    match unsafe { library.get::<extern "C" fn() -> usize>(b"shared_bytes") }.map(|bytes| bytes()) {
+        Ok(..=SHARED_BYTES) => Ok(library),
+        Ok(bytes) => {
+            Err(Error(format!("a kernel has {bytes} bytes of threadgroup memory, and Metal allows {SHARED_BYTES}")))
+        }
+        Err(cause) => Err(Error(format!("{cause:?}"))),
+    }
 }
 
 /// Compiles those of `sources` that are new.
@@ -157,7 +168,7 @@ impl Driver for Emulator {
         let metal = Traits {
             device: Device::Metal,
             units: 8,
-            shared_bytes: 32 << 10,
+            shared_bytes: SHARED_BYTES,
             ring_bytes: 0,
             tensor_cores: false,
             most_threads: 1 << 14,

@@ -65,7 +65,8 @@ impl Gpu {
         // A prompt is bound by reading each token's key and query, which several columns can share.
         let (columns, span) = match shape.head_size {
             _ if !self.batch.is_prefill => (1, 1),
-            ..=128 => (2, 16),
+            ..=128 if self.traits.shared_bytes >= 48 << 10 => (2, 16),
+            ..=128 => (2, 8),
             _ => (1, 8),
         };
         let kernel = Kernel::new(Program::Recur, THREADS).with(&[

@@ -22,7 +22,13 @@ impl Operations {
         let indexer = IndexerShape { heads: 8, size: 32, block: 4, top_blocks: 3, key_rope, context: 4096 };
         let latent = Some(LatentShape { query_rank: 0, plain_size: 256, output_size: 32 });
         [
-            MixerShape::DeltaNet(DeltaShape { key_heads: 2, value_heads: 6, head_size: 64, taps: 4, is_grouped: true }),
+            MixerShape::DeltaNet(DeltaShape {
+                key_heads: 2,
+                value_heads: 6,
+                head_size: 128,
+                taps: 4,
+                is_grouped: true,
+            }),
             MixerShape::Attention(AttentionShape { window: Some(70), ..plain.clone() }),
             MixerShape::Attention(AttentionShape { is_gated: true, indexer: Some(indexer), ..plain.clone() }),
             MixerShape::Attention(AttentionShape { kv_heads: 1, head_size: 96, latent, ..plain }),

@@ -284,6 +284,20 @@ fn a_pointer_without_its_address_space_does_not_compile_for_metal() {
 }
 
 #[test]
+#[ignore = "needs clang++ on x86-64; .ci/gpu runs it"]
+fn more_threadgroup_memory_than_metal_allows_is_refused() {
+    let preamble = preamble(Device::Metal, &Sample::shape(), KvType::F16);
+    let load = |quads: usize| {
+        let source = Kernel::new(Program::Copy, 32).text(&preamble);
+        let array = format!("KERNEL {{ SHARED_ARRAY(uint4, held, {quads}); held[THREAD_ID] = quad_of(0, 0, 0, 0);");
+        let (before, after) = source.rsplit_once("KERNEL {").unwrap();
+        Emulator::boxed(None).load(&[[before, &array, after].concat()])
+    };
+    load(2048).unwrap();
+    assert!(load(2049).unwrap_err().0.contains("32784 bytes"));
+}
+
+#[test]
 #[ignore = "needs NVRTC; .ci/gpu runs it"]
 fn the_cuda_side_compiles() {
     for case in every_kernel().filter(few_formats) {

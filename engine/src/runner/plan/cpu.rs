@@ -2,7 +2,7 @@
 
 use particle_kernels::attention::Pages;
 use particle_kernels::pruning::Pruner;
-use particle_kernels::{Buffer, Device, Shape};
+use particle_kernels::{Buffer, Capacity, Device, Shape};
 
 use super::sizes::Plan;
 use crate::experts::source::Placement;
@@ -82,7 +82,7 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
         // A huge page for each layer covers what the system maps around its slots and its common weights.
         overhead: 48 * MIB
             + 2 * MIB * shape.layers as u64
-            + 448 * shape.vocabulary as u64
+            + (384 + 4 * Capacity::LOGIT_ROWS as u64) * shape.vocabulary as u64
             + settings.choice(Device::Cpu).threads as u64 * (MIB + 512 * widest),
         experts: model.weights.experts().map(|matrix| matrix.size() as u64).sum(),
         slots: None,

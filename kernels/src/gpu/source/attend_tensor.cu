@@ -43,7 +43,8 @@ KERNEL {
         if (start + SPAN - 1 > base + warp_token || start < earliest(base + warp_token + 15) || SELECTED_BLOCK > 0) {
             UNROLL for (u32 i = 0; i < SPAN / 2; i++) {
                 u32 token = smaller(warp_token + i / 2 % 2 * 8 + lane / 4, tokens - 1);
-                if (!sees(a, first.row + token, base + token, start + position_of(i, lane))) rows.scores[i / 4][i % 4] = LOWEST;
+                u32 position = start + position_of(i, lane);
+                if (!sees(a, first.row + token, base + token, position)) rows.scores[i / 4][i % 4] = LOWEST;
             }
         }
         add_span(rows, span, lane);

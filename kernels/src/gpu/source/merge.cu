@@ -12,7 +12,8 @@ KERNEL {
     u32 lane = THREAD_ID % 32, warp = THREAD_ID / 32, last = a.tokens[BLOCK_ID.x].position;
     float sink = SINKS ? a.sinks[BLOCK_ID.y] : 0.0f;
     await_inputs();
-    u32 runs = has_long_runs(last) ? last / LONG_RUN - earliest(last) / LONG_RUN + 1 : last / RUN - earliest(last) / RUN + 1;
+    u32 runs = last / RUN - earliest(last) / RUN + 1;
+    if (has_long_runs(last)) runs = last / LONG_RUN - earliest(last) / LONG_RUN + 1;
     DEVICE const float* parts = parts_of(a, BLOCK_ID.x, BLOCK_ID.y);
     float largest = LOWEST, total = 0.0f, sums[PER_LANE];
     UNROLL for (u32 i = 0; i < PER_LANE; i++) sums[i] = 0.0f;

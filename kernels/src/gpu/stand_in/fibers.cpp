@@ -79,3 +79,7 @@ extern "C" void dispatch(ulong address, const uint* grid) {
         }
     }
 }
+
+// The linker marks the ends of the section that holds the threadgroup's arrays, if there are any.
+extern "C" __attribute__((weak, visibility("hidden"))) char __start_shared[], __stop_shared[];
+extern "C" ulong shared_bytes() { return __stop_shared - __start_shared; }
