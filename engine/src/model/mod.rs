@@ -172,6 +172,11 @@ impl Model {
         self.gguf.files.iter().try_for_each(|file| file.check_unchanged())
     }
 
+    /// What [`Model::embed`] gives for one token.
+    pub(crate) fn embedding_bytes(&self) -> usize {
+        self.weights.embeddings.format.bytes(self.config.shape.residual_width())
+    }
+
     /// Each token's embedding, once for each residual stream. Their bytes go to `rows`.
     pub(crate) fn embed<'a>(&self, tokens: &[u32], rows: &'a mut Vec<u8>) -> Result<Embeddings<'a>> {
         let numbers = tokens.iter().flat_map(|&token| std::iter::repeat_n(token as usize, self.config.shape.streams));

@@ -98,8 +98,7 @@ impl Runner {
             self.step(&mut [Segment { phase, logits, ..Segment::new(&mut self.sequence(), &tokens) }], |_| ())?;
         }
         // In a prompt, the page faults of this buffer would keep the GPU waiting.
-        let format = self.model.weights.embeddings.format;
-        self.embeddings.resize(self.plan.batch * format.bytes(self.model.config.shape.residual_width()), 0);
+        self.embeddings.resize(self.plan.batch * self.model.embedding_bytes(), 0);
         self.backend.rehearse(false)?;
         self.take_metrics();
         Ok(())

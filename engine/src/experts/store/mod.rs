@@ -232,7 +232,7 @@ impl Store {
         self.revise_guesses(layer, &routes.experts(), Priority::Demand, recorder)?;
         self.withhold(layer, rows);
         self.withhold_for_staging(rows, recorder);
-        let mut staged = self.staging.take(layer);
+        let mut staged = std::mem::take(&mut self.staging.staged);
         let schedule = self.planner.request_but(layer, rows, routes, |cache, needed| {
             staged.retain(|(_, load)| std::mem::take(&mut needed[load.expert]));
             if let Some((hybrid, copies)) = self.hybrid.as_mut().zip(self.copies.as_ref()) {
@@ -360,7 +360,7 @@ impl Store {
         let _ = self.settle();
         self.stop_withholding(recorder);
         for read in self.reader.take_back(|_| true) {
-            self.withdraw(read.id.layer, &[read]);
+            self.withdraw(read.home, &[read]);
         }
         while self.in_flight > 0 {
             // A read that fails here only leaves its slot empty; it fails again if the expert is needed.

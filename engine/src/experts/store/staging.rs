@@ -24,15 +24,8 @@ pub(super) struct Staging {
     pub slots: Vec<(usize, usize)>,
     /// The next layer, and what it is expected to pick, the likeliest first.
     pub expected: Option<(usize, Vec<u32>)>,
-    /// The layer whose experts they hold, and the home of each.
-    layer: usize,
-    staged: Vec<(usize, Load)>,
-}
-
-impl Staging {
-    pub fn take(&mut self, layer: usize) -> Vec<(usize, Load)> {
-        if layer == self.layer { std::mem::take(&mut self.staged) } else { Vec::new() }
-    }
+    /// That layer's experts in those slots, each with its slot's layer.
+    pub staged: Vec<(usize, Load)>,
 }
 
 impl Store {
@@ -66,7 +59,7 @@ impl Store {
         backend.finish()?;
         let cache = self.planner.cache(layer);
         let held = cache.marks(cache.held());
-        let usable = cache.held().count();
+        let cached = cache.held().count();
         absent.retain(|&expert| !held[expert as usize]);
 
         let bytes = self.layer(layer).slot_bytes;
@@ -74,8 +67,7 @@ impl Store {
         places
             .retain(|&(home, slot)| self.layer(home).slot_bytes >= bytes && self.layer(home).slots[slot].pending == 0);
         // The likeliest are left to the layer's own slots, where they may stay for the reply.
-        let first = usable.min(absent.len().saturating_sub(places.len()));
-        self.staging.layer = layer;
+        let first = cached.min(absent.len().saturating_sub(places.len()));
         for (&expert, (home, slot)) in absent[first..].iter().zip(places) {
             let expert = expert as usize;
             self.start_in((home, slot), ExpertId { layer, expert }, Priority::Expected, recorder)?;

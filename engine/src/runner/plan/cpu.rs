@@ -69,8 +69,7 @@ pub fn batch(model: &Model, settings: &Settings, usual: usize) -> Result<usize> 
 fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> Result<Plan> {
     let batch = batch(model, settings, RESIDENT_BATCH)?;
     let ngrams = shape.ngrams.map_or(0, |ngrams| ngrams.width);
-    let embedding = model.weights.embeddings.format.bytes(shape.residual_width());
-    let scratch_per_token = (shape.scratch_per_token() + embedding + 4 * ngrams) as u64;
+    let scratch_per_token = (shape.scratch_per_token() + model.embedding_bytes() + 4 * ngrams) as u64;
     let widest = shape.residual_width().max(shape.shared_width).max(shape.width(Buffer::Attended)) as u64;
     let slot_bytes = model.weights.routed().map(|routed| Placement::slot_bytes(model, &routed.experts) as u64).sum();
     let plan = Plan {
