@@ -31,6 +31,8 @@ pub struct Ahead {
     is_divided: bool,
     /// Bytes that are multiplied between two calls of `advance`.
     step: usize,
+    /// What each cursor asks for in such a call.
+    lines: usize,
 }
 
 impl Ahead {
@@ -38,7 +40,8 @@ impl Ahead {
     #[inline(always)]
     pub fn new(next: *const u8, bytes: usize, step: usize) -> Ahead {
         let is_divided = cursors_divide_the_weights();
-        Ahead { next, gap: if is_divided { bytes / CURSORS } else { LEAD }, is_divided, step }
+        let gap = if is_divided { bytes / CURSORS } else { LEAD };
+        Ahead { next, gap, is_divided, step, lines: step.div_ceil(64) }
     }
 
     /// The same walk, once `bytes` more have been multiplied.
@@ -50,7 +53,7 @@ impl Ahead {
     /// The same walk with a constant step, whose loop unrolls.
     #[inline(always)]
     pub fn by(self, step: usize) -> Ahead {
-        Ahead { step, ..self }
+        Ahead { step, lines: step.div_ceil(64), ..self }
     }
 
     /// [`Ahead::by`] a group of each of `rows`.
@@ -59,9 +62,20 @@ impl Ahead {
         self.by(L::BYTES * rows / (L::LEN / GROUP))
     }
 
+    /// Cursors that divide the weights need only a third of the lines each. To save the rest and still unroll, `work` is
+    /// compiled for both kinds.
+    #[inline(always)]
+    pub fn without_repeats<R>(self, mut work: impl FnMut(Ahead) -> R) -> R {
+        if CURSORS > 1 && self.is_divided {
+            work(Ahead { lines: self.step.div_ceil(64 * CURSORS), ..self })
+        } else {
+            work(self)
+        }
+    }
+
     #[inline(always)]
     pub fn advance(&mut self, s: impl Simd) {
-        for line in 0..self.step.div_ceil(64) {
+        for line in 0..self.lines {
             for cursor in 0..CURSORS {
                 s.prefetch(self.next.wrapping_add(64 * line + self.gap * cursor));
             }
@@ -72,9 +86,8 @@ impl Ahead {
     /// [`Ahead::advance`], spread over the uses of `codes`.
     #[inline(always)]
     pub fn advance_with<S: Simd>(&mut self, s: S, codes: &mut [S::Words; 8]) {
-        let lines = self.step.div_ceil(64);
-        for line in 0..lines {
-            let word = &mut codes[line * 8 / lines];
+        for line in 0..self.lines {
+            let word = &mut codes[line * 8 / self.lines];
             *word = s.prefetch_before(self.next.wrapping_add(64 * line), self.gap, *word);
         }
         *self = self.after(self.step);

@@ -61,7 +61,7 @@ fn one_token<S: Simd, L: Layout>(
                 panel,
                 inputs,
                 1,
-                ahead,
+                ahead.over::<L>(S::LANES),
                 #[inline(always)]
                 |[group], inputs| {
                     add_group(s, L::BITS, &mut sums, lanes_of(index, gap), group, &inputs[0]);

@@ -172,15 +172,15 @@ fn add_groups<'a, S: Simd, const P: usize, const T: usize>(
 }
 
 /// Hands over each group of a panel while it is in registers, with the inputs of all `tokens` for it.
+/// `ahead` goes [over](Ahead::over) the panel.
 #[inline(always)]
 pub(super) fn for_each_group<S: Simd, L: Layout>(
     panel: Panel<S>,
     inputs: &[Quantized],
     tokens: usize,
-    ahead: Ahead,
+    mut ahead: Ahead,
     mut multiply: impl FnMut(&[Group<S>; 1], &[Quantized]),
 ) {
-    let mut ahead = ahead.over::<L>(S::LANES);
     for (block, inputs) in inputs.chunks_exact(L::LEN / GROUP * tokens).enumerate() {
         L::unpack(
             panel.block::<L>(block),
@@ -200,16 +200,23 @@ fn one_token<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: A
     s.enable(
         #[inline(always)]
         move || {
-            let mut total = [[s.float(0.0)]];
-            for_each_group::<S, L>(
-                panel,
-                inputs,
-                1,
-                ahead,
+            ahead.over::<L>(S::LANES).without_repeats(
                 #[inline(always)]
-                |group, inputs| add_group(s, (L::BITS, L::HALVES), &mut total, group, std::array::from_ref(&inputs[0])),
-            );
-            total[0][0]
+                |ahead| {
+                    let mut total = [[s.float(0.0)]];
+                    for_each_group::<S, L>(
+                        panel,
+                        inputs,
+                        1,
+                        ahead,
+                        #[inline(always)]
+                        |group, inputs| {
+                            add_group(s, (L::BITS, L::HALVES), &mut total, group, std::array::from_ref(&inputs[0]))
+                        },
+                    );
+                    total[0][0]
+                },
+            )
         },
     )
 }
@@ -225,7 +232,7 @@ fn few_tokens<S: Simd, L: Layout>(panel: Panel<S>, inputs: &[Quantized], ahead: 
                 panel,
                 inputs,
                 totals.len(),
-                ahead,
+                ahead.over::<L>(S::LANES),
                 #[inline(always)]
                 |group, inputs| {
                     add_groups::<S, 1, 1>(s, (L::BITS, L::HALVES), totals, group, inputs);
