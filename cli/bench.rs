@@ -57,7 +57,7 @@ pub fn run(args: Args, started: Instant) -> Result<ExitCode> {
     if let Some(socket) = &args.turns {
         session.take_turns(Turns::join(socket)?);
     }
-    let bench = Bench { greedy: args.greedy, load_s, start_s, ..args.workload.bench() };
+    let bench = Bench { greedy: args.greedy, load_s, start_s, is_cold: true, ..args.workload.bench() };
     let pass = bench.run(&mut session, &tokens, |_| Ok(()))?;
 
     let json = serde_json::to_string(&pass)?;

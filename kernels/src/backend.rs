@@ -70,8 +70,9 @@ pub trait Dense {
     /// Chooses each token's experts from `Normed`.
     fn route(&mut self, router: &Router) -> Result<()>;
 
-    /// What `router` would choose from `rms_norm(Residual) * norm`, or else from `Normed`. Changes no buffer and no route.
-    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>>;
+    /// What `router` would choose from `rms_norm(Residual) * norm`, or else from `Normed`, so many layers `ahead` of its
+    /// turn. It is a guess, which a back end may improve on. Changes no buffer and no route.
+    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router, ahead: usize) -> Result<Vec<Pick>>;
 
     /// Announces such a call, so that a GPU can bring its answer with the next [`Experts::routes`].
     fn expect_early(&mut self, _norm: Option<&Matrix>, _router: &Router) -> Result<()> {
@@ -106,8 +107,9 @@ impl Convolution<'_> {
 }
 
 pub struct Logits<'a> {
+    /// If every row has been `drawn`, there is only the drawn token's for each.
     pub values: &'a [f32],
-    /// Whether they were [pruned](crate::pruning) or left on a GPU. Then only the logit of each row's draw is right, and
+    /// Whether they were left on a GPU or [pruned](crate::pruning). Then only the logit of each row's draw is right, and
     /// the others may be anywhere below it.
     pub is_pruned: bool,
     /// The token of each row that the back end has drawn from itself. It is empty if there is none.

@@ -54,18 +54,23 @@ impl Memory {
         let _ = self.map.advise_range(memmap2::Advice::PopulateWrite, range.start, range.len());
     }
 
-    /// Keeps a range from being compressed or swapped, as far as the system allows. What was released must be held
-    /// again before it is used, or macOS leaves it out of the footprint.
+    /// Undoes [`Memory::release`], and holds the range. Without this, macOS would leave it out of the footprint.
+    pub fn reclaim(&self, range: Range<usize>) {
+        #[cfg(target_os = "linux")]
+        let _ = self.map.advise_range(memmap2::Advice::HugePage, range.start, range.len());
+        // SAFETY: the range is mapped, and this changes nothing in it.
+        #[cfg(target_os = "macos")]
+        let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::FreeReuse, range.start, range.len()) };
+        self.hold(range);
+    }
+
+    /// Keeps a range from being compressed or swapped, as far as the system allows.
     pub fn hold(&self, range: Range<usize>) {
         let start = range.start - range.start % rustix::param::page_size();
         let pages = self.start_of(&(start..range.end)).cast();
         let len = range.end - start;
-        // SAFETY: the range is mapped, and none of these calls changes what is in it.
+        // SAFETY: the range is mapped, and neither call changes what is in it.
         unsafe {
-            #[cfg(target_os = "macos")]
-            if self.writable {
-                let _ = self.map.unchecked_advise_range(UncheckedAdvice::FreeReuse, start, len);
-            }
             #[cfg(target_os = "linux")]
             let _ = rustix::mm::mlock_with(pages, len, rustix::mm::MlockFlags::ONFAULT);
             #[cfg(not(target_os = "linux"))]
@@ -110,6 +115,11 @@ impl Memory {
         }
     }
 
+    /// The same for the pages that lie wholly in `range`, whose neighbours may be in use.
+    pub fn unload_within(&self, range: Range<usize>) {
+        whole_pages(range, rustix::param::page_size()).into_iter().for_each(|pages| self.unload(pages));
+    }
+
     /// Gives the pages that lie wholly in `range` back to the system. Its contents become unspecified.
     ///
     /// # Safety
@@ -124,16 +134,21 @@ impl Memory {
     /// # Safety
     /// As for [`Memory::bytes_mut`].
     pub unsafe fn release_pages(&self, range: Range<usize>, page: usize) {
-        // The system would round outward, into the neighbours.
-        let whole = range.start.next_multiple_of(page)..range.end - range.end % page;
-        if !whole.is_empty() {
-            // SAFETY: the caller has these pages to itself. If the advice fails, they merely stay.
-            unsafe {
-                let _ = rustix::mm::munlock(self.start_of(&whole).cast(), whole.len());
-                let _ = self.map.unchecked_advise_range(RELEASE, whole.start, whole.len());
-            }
+        let Some(whole) = whole_pages(range, page) else { return };
+        // A neighbour's huge page would otherwise bring them back.
+        #[cfg(target_os = "linux")]
+        let _ = self.map.advise_range(memmap2::Advice::NoHugePage, whole.start, whole.len());
+        // SAFETY: the caller has these pages to itself. If the advice fails, they merely stay.
+        unsafe {
+            let _ = rustix::mm::munlock(self.start_of(&whole).cast(), whole.len());
+            let _ = self.map.unchecked_advise_range(RELEASE, whole.start, whole.len());
         }
     }
+}
+
+/// The system would round outward, into the neighbours.
+fn whole_pages(range: Range<usize>, page: usize) -> Option<Range<usize>> {
+    Some(range.start.next_multiple_of(page)..range.end - range.end % page).filter(|whole| !whole.is_empty())
 }
 
 #[cfg(target_os = "linux")]

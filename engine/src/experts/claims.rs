@@ -25,7 +25,7 @@ impl Claims {
         }
     }
 
-    fn add(&mut self, claim_time: Duration, read_time: Duration) {
+    pub fn add(&mut self, claim_time: Duration, read_time: Duration) {
         self.claim_time.add(claim_time);
         self.read_time.add(read_time);
         self.total_claim_time += claim_time;

@@ -18,6 +18,7 @@ mod store;
 mod throttle;
 pub mod tier;
 mod uploads;
+mod waits;
 
 pub(crate) use planner::Row;
 pub(crate) use runner::ExpertRunner;

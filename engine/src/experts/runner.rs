@@ -6,13 +6,13 @@ use std::sync::atomic::AtomicBool;
 use particle_kernels::{Backend, Ffn, Matrix, Routed, Router};
 
 use super::planner::{Row, lookahead};
-use super::store::Store;
+use super::store::{Loan, Store};
 use crate::formats::trace::{Batch, Early, Stretch, Trace};
 use crate::metrics::{Operation, Recorder};
 use crate::{Model, Result};
 
-/// The layers that a GPU gets at a time. A driver takes only so many launches before it waits for the first.
-const LAYERS_AHEAD: usize = 20;
+/// The layers that a GPU gets at a time. The first of them waits for its answer until the host has listed the rest.
+const LAYERS_AHEAD: usize = 6;
 
 pub struct ExpertRunner {
     model: Arc<Model>,
@@ -21,8 +21,8 @@ pub struct ExpertRunner {
     pub trace: Option<Trace>,
     /// How many layers ahead a trace has routers run.
     trace_depth: usize,
-    /// Slots of each layer whose memory is in other use.
-    lent: usize,
+    /// `None` after a failure, so that the next batch tries again whatever its size.
+    loan: Option<Loan>,
     rows: Vec<Row>,
     /// Whether a GPU may run this batch's layers ahead of the host, and those of them that await their experts.
     pub runs_ahead: bool,
@@ -37,7 +37,7 @@ impl ExpertRunner {
             store,
             trace: None,
             trace_depth: prefetch.max(1),
-            lent: 0,
+            loan: Some(Loan::default()),
             rows: Vec::new(),
             runs_ahead: false,
             unanswered: Vec::new(),
@@ -45,26 +45,19 @@ impl ExpertRunner {
         }
     }
 
-    /// Whether [`ExpertRunner::lend`] would give up slots, or take them back. No kernel may then be running.
-    pub fn would_lend(&self, lent: usize) -> bool {
-        self.store.is_some() && lent != self.lent
+    /// [`Store::loan`], unless it is the one in force.
+    pub fn new_loan(&self, lent: usize, odd_bytes: u64) -> Option<Loan> {
+        Some(self.store.as_ref()?.loan(lent, odd_bytes)).filter(|&loan| Some(loan) != self.loan)
     }
 
-    /// The back end then has room for `batch` tokens.
-    pub fn lend(
-        &mut self,
-        lent: usize,
-        batch: usize,
-        backend: &mut dyn Backend,
-        recorder: &mut Recorder,
-    ) -> Result<()> {
+    /// No kernel may be running. The back end then has room for `batch` tokens.
+    pub fn lend(&mut self, loan: Loan, batch: usize, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<()> {
         let Some(store) = &mut self.store else { return Ok(()) };
-        // After a failure, the next batch tries again whatever its size.
-        self.lent = usize::MAX;
+        self.loan = None;
         backend.shrink();
-        store.lend(lent, recorder);
+        store.lend(loan, recorder);
         backend.regrow(batch, &store.kept_banks())?;
-        self.lent = lent;
+        self.loan = Some(loan);
         Ok(())
     }
 
@@ -80,7 +73,7 @@ impl ExpertRunner {
             let ids = rows.iter().map(|row| row.token).collect();
             trace.batches.push(Batch {
                 tokens: rows.len(),
-                lent: self.lent,
+                lent: self.loan.unwrap_or_default().slots,
                 ids,
                 stretches: alike.map(stretch).collect(),
                 ..Batch::default()
@@ -202,19 +195,21 @@ impl ExpertRunner {
 
     /// Asks the predictor about the layers after `layer`, and starts reading its answer.
     fn look_ahead(&mut self, layer: usize, backend: &mut dyn Backend, recorder: &mut Recorder) -> Result<()> {
-        let asked = Vec::from_iter(self.store.iter().flat_map(|store| store.planner.lookahead(layer, &self.rows)));
-        let depth = if self.trace.is_some() { self.trace_depth } else { asked.last().map_or(0, |&(_, ahead)| ahead) };
+        let asked = self.store.as_ref().map_or(0, Store::depth);
+        let traced = self.trace.as_ref().map_or(0, |_| self.trace_depth);
         let wants_router =
             self.trace.is_some() || self.store.as_ref().is_some_and(|store| store.planner.needs_early_router());
-        for (later, ahead) in lookahead(self.model.routed_layers(), layer, depth, self.rows.len()) {
+        for (later, ahead) in lookahead(self.model.routed_layers(), layer, asked.max(traced), self.rows.len()) {
             let early = match early_router(&self.model, later).filter(|_| wants_router) {
-                Some((norm, router)) => backend.route_early(norm, router)?,
+                Some((norm, router)) => backend.route_early(norm, router, ahead)?,
                 None => Vec::new(),
             };
-            if let Some(batch) = self.trace.as_mut().and_then(|trace| trace.batches.last_mut()) {
+            if let Some(batch) =
+                self.trace.as_mut().and_then(|trace| trace.batches.last_mut()).filter(|_| ahead <= traced)
+            {
                 batch.early.push(Early::new(later - self.model.config.dense_layers, ahead, &early));
             }
-            if let Some(store) = self.store.as_mut().filter(|_| asked.contains(&(later, ahead))) {
+            if let Some(store) = self.store.as_mut().filter(|_| ahead <= asked) {
                 store.prefetch(later, ahead, &self.rows, &early, recorder)?;
             }
         }

@@ -115,7 +115,7 @@ impl LayerSlots {
     pub fn count_as_claimed(&mut self, slot: usize) -> bool {
         let pages = std::mem::replace(&mut self.slots[slot].pages, Pages::Claimed);
         if pages == Pages::Released {
-            self.memory.hold(self.span(slot));
+            self.memory.reclaim(self.span(slot));
         }
         pages != Pages::Claimed && !self.is_mirrored
     }

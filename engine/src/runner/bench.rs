@@ -84,11 +84,13 @@ pub struct Bench {
     /// Passed through to the result: the time to load, and all the time since the process started.
     pub load_s: f64,
     pub start_s: f64,
+    /// Whether the prompt is timed as a process's first, which claims the pages of the slots that it uses.
+    pub is_cold: bool,
 }
 
 impl Bench {
     pub fn new(prompt: usize, steps: usize) -> Bench {
-        Bench { prompt, steps, sequences: 1, greedy: false, load_s: 0.0, start_s: 0.0 }
+        Bench { prompt, steps, sequences: 1, greedy: false, load_s: 0.0, start_s: 0.0, is_cold: false }
     }
 
     /// The tokens that it reads, if it need not wrap round.
@@ -120,8 +122,7 @@ impl Bench {
             return Err(Error::Invalid("a bench cannot follow a rewind to a place without a checkpoint".into()));
         }
         session.runner.admit(&[Segment::new(&mut session.sequence, &batch.tokens[0])])?;
-        // A prompt that is timed from the start of the process does what a first prompt does.
-        if self.start_s == 0.0 {
+        if !self.is_cold {
             session.runner.claim_slots()?;
         }
         session.take_metrics();

@@ -25,6 +25,21 @@ pub fn load(model: &Model, weights: &[&Matrix], store: Option<&Store>) {
     if let Some(store) = store {
         weights.iter().for_each(|matrix| matrix.memory.hold(matrix.span()));
         store.memories().for_each(|memory| memory.hold(0..memory.raw().len()));
+        unload_all_but(model, weights);
+    }
+}
+
+/// A page fault maps its neighbours too, up to a huge page of them, and the plan has no room for those.
+fn unload_all_but(model: &Model, weights: &[&Matrix]) {
+    for (shard, file) in model.gguf.files.iter().enumerate() {
+        let mut kept = Vec::from_iter(weights.iter().filter(|it| model.shard_of(it) == shard).map(|it| it.span()));
+        kept.push(file.size()..file.size());
+        kept.sort_by_key(|span| span.start);
+        let mut end = 0;
+        for span in kept {
+            file.memory.unload_within(end..span.start);
+            end = end.max(span.end);
+        }
     }
 }
 

@@ -4,6 +4,7 @@ pub mod bench;
 mod forward;
 mod lease;
 mod load;
+mod logits;
 mod monitor;
 mod non_finite;
 mod pages;

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use particle_kernels::{Draw, Logits};
+use particle_kernels::Draw;
 
 use super::segment::{Output, Segment, retractable};
 use super::sequence::{Observer, Sequence};
@@ -39,7 +39,7 @@ impl Session {
     /// After an error the session is still usable, and [`Session::tokens`] lists the tokens that were completed.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<&[f32]> {
         self.advance(tokens, 1, |_, _| Ok(()))?;
-        Ok(self.runner.head(0, &[None])?.values)
+        Ok(self.runner.head(0, &[None])?.0.values)
     }
 
     /// Like [`Session::feed`], but only the largest logits are right, and the others may be anywhere below them.
@@ -51,8 +51,10 @@ impl Session {
     pub fn feed_for_draw(&mut self, token: u32, draw: Option<Draw>) -> Result<Output<'_>> {
         self.advance(&[token], 1, |_, _| Ok(()))?;
         let position = self.computed() - 1;
-        let Logits { values, drawn, .. } = self.runner.head(0, &[draw])?;
-        Ok(Output { segment: 0, position, logits: values, drawn: drawn.first().copied().flatten() })
+        let vocabulary = self.runner.model.config.shape.vocabulary;
+        let (all, lone) = self.runner.head(0, &[draw])?;
+        let (logits, drawn) = lone.row(&all, 0, vocabulary);
+        Ok(Output { segment: 0, position, logits, drawn })
     }
 
     /// Appends `tokens` and computes no logits.

@@ -35,7 +35,12 @@ impl Runner {
         let (plan, lease) = Lease::plan(&model, settings)?;
         let mut backend = registry::open(plan.device, &shape, plan.capacity(), &settings.choice(plan.device))?;
         let stream = |slots| {
-            let room = Room { slots, is_mirrored: plan.device == Device::Cuda, pinned_bytes: plan.pinned as usize };
+            let room = Room {
+                slots,
+                has_odd_slots: plan.has_odd_slots(),
+                is_mirrored: plan.device == Device::Cuda,
+                pinned_bytes: plan.pinned as usize,
+            };
             Store::new(model.clone(), source(&model)?, settings, &shape, room, &mut *backend)
         };
         let store = plan.slots.map(stream).transpose()?;
@@ -66,6 +71,7 @@ impl Runner {
             monitor: Monitor::new(),
             embeddings: Vec::new(),
             capped: Vec::new(),
+            lone_logit: Default::default(),
             saved_identity: Default::default(),
             _lease: lease,
         };
@@ -102,5 +108,38 @@ impl Runner {
         self.backend.rehearse(false)?;
         self.take_metrics();
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::synth::Preset;
+
+    #[test]
+    fn while_pages_are_slow_a_prompt_keeps_to_one_tokens_slots_and_gives_the_same_logits() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("tiny.gguf");
+        Preset::named("tiny").unwrap().write(&path, 1, &mut |_, _, _| {}).unwrap();
+        let model = Model::open(path).unwrap();
+        let mut settings = Settings { expert_cache_slots: Some(Count(14)), prefetch: Count(0), ..Settings::default() };
+        settings.set("backend", "cpu").unwrap();
+        let prompt = |runner: &mut Runner| {
+            let tokens = Vec::from_iter(0..40);
+            let mut logits = Vec::new();
+            runner.step(&mut [Segment::new(&mut runner.sequence(), &tokens)], |it| logits.extend(it.logits)).unwrap();
+            (logits, runner.take_metrics().hits as usize)
+        };
+        let (expected, _): (Vec<f32>, _) = prompt(&mut Runner::new(model.clone(), &settings).unwrap());
+        let for_one_token = model.routed_layers().len() * model.config.shape.mixture.top_k;
+
+        let mut runner = Runner::new(model, &settings).unwrap();
+        runner.experts.store.as_mut().unwrap().pretend_pages_are_slow();
+        prompt(&mut runner);
+        let (logits, hits) = prompt(&mut runner);
+        assert!(logits == expected && hits <= for_one_token, "{hits} hits");
+        runner.claim_slots().unwrap();
+        let (logits, hits) = prompt(&mut runner);
+        assert!(logits == expected && hits > for_one_token, "{hits} hits");
     }
 }

@@ -7,6 +7,7 @@ use particle_kernels::{Backend, Batch, Capacity, Device, Draw, Logits, PAGE, mat
 
 use super::forward::forward;
 use super::lease::Lease;
+use super::logits::LoneLogit;
 use super::monitor::Monitor;
 use super::pages::Pages;
 use super::pass::Pass;
@@ -29,6 +30,7 @@ pub struct Runner {
     pub(super) embeddings: Vec<u8>,
     /// The last logits, if the model caps them.
     pub(super) capped: Vec<f32>,
+    pub(super) lone_logit: LoneLogit,
     /// Once it has been asked for: it reads a sample of every tensor.
     pub(super) saved_identity: OnceLock<u64>,
     pub(super) _lease: Lease,
@@ -101,11 +103,11 @@ impl Runner {
     /// Has the expert cache make room for a batch of `tokens`, beside so many `pages`.
     pub(super) fn lend_slots(&mut self, tokens: usize, pages: usize) -> Result<()> {
         let lent = self.plan.slots_lent_to(tokens, pages);
-        if self.experts.would_lend(lent) {
+        if let Some(loan) = self.experts.new_loan(lent, self.plan.odd_bytes(tokens, pages)) {
             self.backend.finish()?;
             self.embeddings = Vec::new();
             let batch = self.plan.batch_with(lent);
-            self.experts.lend(lent, batch, &mut *self.backend, &mut self.monitor.recorder)?;
+            self.experts.lend(loan, batch, &mut *self.backend, &mut self.monitor.recorder)?;
         }
         Ok(())
     }
@@ -205,21 +207,21 @@ impl Runner {
             (end - segment.logits..end).map(move |position| (index, position))
         });
         let wanted = Vec::from_iter(wanted);
+        let vocabulary = self.model.config.shape.vocabulary;
         for (first, places) in (0..).step_by(Capacity::LOGIT_ROWS).zip(wanted.chunks(Capacity::LOGIT_ROWS)) {
             let draw = |segment: &Segment| segment.draw.or(segment.greedy.then(Draw::default));
             let draws = Vec::from_iter(places.iter().map(|&(index, _)| draw(&segments[index])));
-            let Logits { values, drawn, .. } = self.head(first, &draws)?;
-            for (row, (&(segment, position), logits)) in
-                places.iter().zip(values.chunks(values.len() / places.len())).enumerate()
-            {
-                each(Output { segment, position, logits, drawn: drawn.get(row).copied().flatten() });
+            let (all, lone) = self.head(first, &draws)?;
+            for (row, &(segment, position)) in places.iter().enumerate() {
+                let (logits, drawn) = lone.row(&all, row, vocabulary);
+                each(Output { segment, position, logits, drawn });
             }
         }
         Ok(())
     }
 
     /// The logits of the last batch's wanted rows from `first` on, one for each of `draws`.
-    pub(super) fn head(&mut self, first: usize, draws: &[Option<Draw>]) -> Result<Logits<'_>> {
+    pub(super) fn head(&mut self, first: usize, draws: &[Option<Draw>]) -> Result<(Logits<'_>, &mut LoneLogit)> {
         let recorder = &mut self.monitor.recorder;
         recorder.start_lap();
         let may_prune = match self.plan.device {
@@ -237,7 +239,7 @@ impl Runner {
         }
         recorder.lap(self.model.weights.layers.len(), Operation::Head);
         self.model.check_unchanged()?;
-        Ok(logits)
+        Ok((logits, &mut self.lone_logit))
     }
 }
 

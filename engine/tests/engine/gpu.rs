@@ -351,10 +351,20 @@ fn a_gpu_draws_the_tokens_that_the_host_would() {
                 runner.take_metrics().pruned_steps
             };
             let mut expected = Vec::new();
-            step(&vec![None; draws.len()], &mut |it| expected.push(samplers[it.segment].sample(it.logits).ok()));
+            let mut rows = Vec::new();
+            step(&vec![None; draws.len()], &mut |it| {
+                expected.push(samplers[it.segment].sample(it.logits).ok());
+                rows.push(it.logits.to_vec());
+            });
             expected[samplings.len()..].fill(None);
             let mut drawn = Vec::new();
-            let pruned = step(&draws, &mut |output| drawn.push(output.drawn));
+            let pruned = step(&draws, &mut |output| {
+                drawn.push(output.drawn);
+                // A row that stayed on the GPU has the drawn token's logit, and nothing of another row.
+                let is_known = |token: usize| wide.is_some() || output.drawn == Some(token as u32);
+                let known = |(token, &logit)| if is_known(token) { logit } else { f32::MIN };
+                assert!(rows[output.segment].iter().enumerate().map(known).eq(output.logits.iter().copied()));
+            });
             assert_eq!((drawn, pruned), (expected, u64::from(wide.is_none())), "{}", gpu.device);
         }
     }

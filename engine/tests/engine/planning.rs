@@ -1,8 +1,9 @@
 //! The memory plan.
 
+use particle_engine::bench::Bench;
 use particle_engine::{Plan, Session, Size};
 
-use crate::common::{pass, session, settings, tiny};
+use crate::common::{pass, pass_of, session, settings, tiny};
 
 const PLENTY: Option<u64> = Some(64 << 30);
 
@@ -48,4 +49,18 @@ fn a_long_prompt_borrows_slots_and_gives_the_same_logits() {
     for step in [&tokens[..30], &tokens[30..31], &tokens[31..590], &tokens[590..591], &tokens[591..]] {
         assert!(tight.feed(step).unwrap() == resident.feed(step).unwrap());
     }
+}
+
+#[test]
+fn memory_that_is_short_of_a_slot_in_every_layer_gives_some_layers_one() {
+    let whole = session("expert-cache-slots=8 max-context=128").plan().clone();
+    let [without, with] = [0, whole.slot_bytes * 3 / 4].map(|more| {
+        let mut session = session(&format!("memory={} max-context=128 prefetch=0", whole.total() + more));
+        assert_eq!(session.plan().slots, Some(8));
+        let logits = pass_of(&mut session, Bench::new(2, 60)).unwrap();
+        let misses =
+            Bench::new(1, 60).run(&mut session, &[1, 2, 3, 5, 8, 13, 21].repeat(9), |_| Ok(())).unwrap().decode.misses;
+        (logits, misses)
+    });
+    assert!(with.0 == without.0 && with.1 < without.1, "{} and {} misses", with.1, without.1);
 }

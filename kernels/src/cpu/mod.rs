@@ -18,7 +18,7 @@ use crate::pool::Disjoint;
 use crate::projection::{Inputs, PROJECTIONS};
 use crate::pruning::{Pruner, Step};
 use crate::recurrence::{self, Recur};
-use crate::routing::{ROUTINGS, Routes, Select};
+use crate::routing::{Drifts, ROUTINGS, Routes, Select};
 use crate::simd::with_simd;
 use crate::variant::find;
 use crate::{
@@ -52,6 +52,7 @@ pub struct Cpu {
     early: Floats,
     attender: Attender,
     routes: Routes,
+    drifts: Drifts,
     ffns: Ffns,
     logits: Floats,
     pruner: Pruner,
@@ -94,6 +95,7 @@ impl Cpu {
             early: Floats::new(capacity.batch * shape.hidden)?,
             attender: Attender::new(shape, capacity.batch, attention.run, choice.kv_type)?,
             routes: Routes::default(),
+            drifts: Drifts::default(),
             ffns: Ffns::new(shape, capacity.batch, Kernel { project: ffn.run, activations: choice.activations })?,
             logits: Floats::new(Capacity::LOGIT_ROWS * shape.vocabulary)?,
             pruner: Pruner::default(),
@@ -102,19 +104,15 @@ impl Cpu {
     }
 
     /// A router's choice decides which weights run, so its input is never quantized.
-    fn choose(&mut self, is_early: bool, router: &Router, routes: &mut Routes) {
+    fn score(&mut self, is_early: bool, router: &Router, logits: &mut Vec<f32>) {
         let tokens = self.batch.tokens();
         let input = if is_early { &self.early[..] } else { &self.buffers[Buffer::Normed] };
         let kernel = Kernel { activations: Activations::F32, ..self.projection };
-        routes.scores.resize(tokens * self.shape.mixture.experts, 0.0);
-        self.threads.all.run_plain(
-            kernel,
-            &router.linear,
-            input,
-            0..tokens,
-            &mut routes.scores,
-            Then::Store(router.scale),
-        );
+        logits.resize(tokens * self.shape.mixture.experts, 0.0);
+        self.threads.all.run_plain(kernel, &router.linear, input, 0..tokens, logits, Then::Store(router.scale));
+    }
+
+    fn choose(&self, router: &Router, routes: &mut Routes) {
         routes.choose(self.threads.all.isa, &self.shape.mixture, router.bias.as_ref().map(Matrix::floats), self.select);
     }
 
@@ -149,6 +147,11 @@ impl Cpu {
         }
         is_pruned
     }
+}
+
+/// Tells a model's routers apart.
+fn number_of(router: &Router) -> usize {
+    router.linear.weights.bytes().as_ptr().addr()
 }
 
 fn rms_norm(multiplier: &mut Multiplier, shape: &Shape, weights: &Matrix, input: &[f32], out: &mut [f32]) {
@@ -270,18 +273,22 @@ impl Dense for Cpu {
 
     fn route(&mut self, router: &Router) -> Result<()> {
         let mut routes = std::mem::take(&mut self.routes);
-        self.choose(false, router, &mut routes);
+        self.score(false, router, &mut routes.scores);
+        self.drifts.learn(number_of(router), &routes.scores);
+        self.choose(router, &mut routes);
         self.routes = routes;
         Ok(())
     }
 
-    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>> {
+    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router, ahead: usize) -> Result<Vec<Pick>> {
         if let Some(norm) = norm {
             let residual = &self.buffers[Buffer::Residual][..self.batch.tokens() * self.shape.hidden];
             rms_norm(&mut self.threads.all, &self.shape, norm, residual, &mut self.early);
         }
         let mut routes = Routes::default();
-        self.choose(norm.is_some(), router, &mut routes);
+        self.score(norm.is_some(), router, &mut routes.scores);
+        self.drifts.correct(number_of(router), ahead, self.shape.mixture.experts, &mut routes.scores);
+        self.choose(router, &mut routes);
         Ok(routes.picks)
     }
 

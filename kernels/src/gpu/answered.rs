@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::arguments::{AskArguments, ListenArguments, Tile, TileKind};
 use super::buffers::route_words;
-use super::cuda::stalls::Stall;
 use super::driver::Address;
 use super::kernel::{Kernel, Program};
 use super::product::Tiles;
-use super::relay::{ANSWER, QUESTION, Relay};
+use super::relay::{ABANDONED, ANSWER, QUESTION, Relay};
+use super::stalls::Stall;
 use super::state::{Fetched, Fused, Gpu, Table};
 use crate::grouping::{Job, Part};
 use crate::{Bus, Error, Ffn, Pick, Result};
@@ -22,7 +22,7 @@ impl Gpu {
     /// `slot` is the host address of an empty one.
     pub(super) fn open_relay(&mut self, bus: &dyn Bus, slot: *const u8) -> Result<()> {
         let mut relay = Relay::new(&mut *self.queue.driver, 4 * route_words(&self.shape, 1))?;
-        self.listen(relay.address, relay.list().into(), 1)?;
+        self.listen(relay.pages.address, relay.list().into(), 1)?;
         self.queue.compile()?;
         relay.stall = Some(Stall::begin());
         let (arrived, arrival) = mpsc::channel();
@@ -32,7 +32,8 @@ impl Gpu {
                 let _relay = abandoned_when_dropped;
                 arrival.recv_timeout(PATIENCE).is_ok()
             });
-            let started = self.queue.submit().and_then(|()| bus.start(&relay.memory, QUESTION..QUESTION + 16, slot));
+            let started =
+                self.queue.submit().and_then(|()| bus.start(&relay.pages.memory, QUESTION..QUESTION + 16, slot));
             let outcome = started.and_then(|()| std::iter::repeat_with(|| bus.finished()).flatten().next().transpose());
             let _ = arrived.send(());
             (outcome, watch.join().is_ok_and(|is_prompt| is_prompt))
@@ -48,7 +49,8 @@ impl Gpu {
         let words = tiles * size_of::<Tile>() / 8;
         let answer = relay + ANSWER as Address;
         let arguments = ListenArguments { answer, tiles: self.buffers.tables, words: words as u64, number };
-        self.queue.launch(Kernel::new(Program::Listen, words.next_multiple_of(32)), [1; 3], arguments)
+        let kernel = Kernel::new(Program::Listen, words.next_multiple_of(32)).with(&[("ABANDONED", ABANDONED.into())]);
+        self.queue.launch(kernel, [1; 3], arguments)
     }
 
     /// Lists the question, the wait for its answer, and the gate and up matrices. Returns false if it cannot.
@@ -56,7 +58,7 @@ impl Gpu {
         let (Some(table), Some(relay)) = (self.streamed_table(experts, shared)?, &mut self.queue.relay) else {
             return Ok(false);
         };
-        let address = relay.address;
+        let address = relay.pages.address;
         let number = if self.queue.rehearsing { 0 } else { relay.list().into() };
         self.question_len = self.gather_routes(Fetched::Scores)?;
         let quads = self.question_len.div_ceil(4) as u64;

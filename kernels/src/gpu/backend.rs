@@ -103,7 +103,7 @@ impl Dense for Gpu {
         self.start_routing(router)
     }
 
-    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router) -> Result<Vec<Pick>> {
+    fn route_early(&mut self, norm: Option<&Matrix>, router: &Router, _: usize) -> Result<Vec<Pick>> {
         self.early_picks(norm, router)
     }
 

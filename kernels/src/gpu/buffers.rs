@@ -12,7 +12,8 @@ pub const RUN: usize = 128;
 pub const RUN_STEP: usize = 8;
 /// The branches that a kernel can list. Its time grows with their square.
 pub const MOST_BRANCHES: usize = 1024;
-/// Split attention takes as many tokens at a time as have their parts fit in this many words.
+/// Split attention has room for the parts of so many tokens at a time, as far as they fit in so many words.
+const PART_TOKENS: usize = 256;
 const PART_WORDS: usize = 8 << 20;
 
 /// The runs for a token that sees `positions`.
@@ -39,7 +40,7 @@ pub struct Buffers {
     /// A block's input, and any other input, in the form that a product reads. Narrowing also goes through the second.
     pub normed: Address,
     pub converted: Address,
-    /// What split attention has found in each run of positions, or an indexer's scores.
+    /// What split attention has found in each run of positions, an indexer's scores, or logits that the GPU draws from.
     pub parts: Address,
     pub part_words: usize,
     /// A row for each token, of the last router and of one that is run early.
@@ -53,8 +54,6 @@ pub struct Buffers {
     pub list: Address,
     /// Where each layer's resident experts are: a tile for each one's gate and up, then one for each down.
     pub tables: Address,
-    /// Those that the GPU draws from itself.
-    pub logits: Address,
     pub base: Address,
     pub bytes: u64,
 }
@@ -81,7 +80,8 @@ impl Buffers {
         let most_heads = shape.attentions().map(|attention| attention.heads).max().unwrap_or(1);
         let widest = [shape.shared_width, (mixture.top_k + 1) * mixture.width.max(64), 64 * most_heads];
         let one_token = runs(capacity.context) * shape.attentions().map(run_words).fold(RUN, usize::max);
-        let part_words = (batch * one_token).min(PART_WORDS).max(one_token);
+        let logit_words = Capacity::LOGIT_ROWS * shape.vocabulary;
+        let part_words = (PART_TOKENS * one_token).min(PART_WORDS).max(one_token).max(logit_words);
         Buffers {
             router_logits: take(batch * mixture.experts),
             early_logits: take(batch * mixture.experts),
@@ -96,7 +96,6 @@ impl Buffers {
             shared: Branches { hidden: take(batch * shape.shared_width), output: take(batch * hidden) },
             list: take(words::<Tile>(2 * listed) + listed),
             tables: take(shape.layers * table_words(shape)),
-            logits: take(Capacity::LOGIT_ROWS * shape.vocabulary),
             base,
             bytes: end - base,
         }

@@ -46,6 +46,20 @@ pub struct Launch {
     pub arguments: Vec<u64>,
 }
 
+/// Host pages that kernels read or write.
+#[derive(Clone)]
+pub struct HostPages {
+    pub memory: Arc<Memory>,
+    pub address: Address,
+}
+
+impl HostPages {
+    pub fn new(driver: &mut dyn Driver, bytes: usize) -> Result<HostPages> {
+        let memory = Memory::zeroed(bytes)?;
+        Ok(HostPages { address: driver.share(&memory)?, memory })
+    }
+}
+
 /// One queue on one GPU. Its memory lives until it is freed or dropped, which first waits for the queue.
 pub trait Driver: Send {
     fn traits(&self) -> Traits;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::arguments::{DrawArguments, after};
 use super::kernel::{Kernel, Program};
 use super::product::{Product, Role};
-use super::state::{Gpu, Input, Winners};
+use super::state::{Gpu, Input};
 use crate::{Buffer, Draw, Logits, Matrix, Result};
 
 impl Gpu {
@@ -16,7 +16,7 @@ impl Gpu {
         let input =
             Input { address: after(normed.address, rows.start * self.shape.hidden), tokens: rows.len(), ..normed };
         let linear = head.clone().into();
-        let output = if is_drawing { self.buffers.logits } else { self.queue.inbox() };
+        let output = if is_drawing { self.buffers.parts } else { self.queue.inbox() };
         self.multiply(Product { scale: self.shape.logit_scale, ..self.linear(Role::Head, &linear, input, output)? })?;
         if is_drawing || self.queue.rehearsing {
             let all = Vec::from_iter(draws.iter().map(|draw| draw.unwrap_or_default()));
@@ -43,14 +43,8 @@ impl Gpu {
             self.queue.copy(output, self.queue.inbox(), len * size_of::<f32>())?;
             return Ok(Logits { values: self.queue.receive(len)?, is_pruned: false, drawn });
         }
-        let Winners { logits, places } = &mut self.winners;
-        places.drain(..).for_each(|place| logits[place] = f32::MIN);
-        logits.resize(logits.len().max(len), f32::MIN);
-        for (row, [index, bits]) in winners.into_iter().enumerate() {
-            let place = row * head.rows + index as usize;
-            logits[place] = f32::from_bits(bits);
-            places.push(place);
-        }
-        Ok(Logits { values: &logits[..len], is_pruned: true, drawn })
+        self.values.clear();
+        self.values.extend(winners.iter().map(|&[_, bits]| f32::from_bits(bits)));
+        Ok(Logits { values: &self.values, is_pruned: true, drawn })
     }
 }

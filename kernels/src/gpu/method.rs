@@ -35,7 +35,12 @@ impl Gpu {
     /// For rows of `like`, in a block that also holds so many `tokens` of `length` values.
     pub(super) fn ring(&self, like: &Matrix, form: Form, length: usize, tokens: usize) -> Ring {
         let input_bytes = staged_bytes(form, length, tokens);
-        Ring { bytes: self.traits.ring_bytes, input_bytes, row_bytes: like.format.bytes(like.columns) }
+        Ring {
+            bytes: self.traits.ring_bytes,
+            input_bytes,
+            row_bytes: like.format.bytes(like.columns),
+            shares_units: false,
+        }
     }
 
     /// The kernel and form for a product, which are noted as having run.
@@ -96,10 +101,9 @@ impl Gpu {
             | Tiles::Answered { count, .. }
             | Tiles::Heads(_, count) => units / count,
         };
-        let ring = self.ring(like, form, like.columns, 1);
-        let tiling = Tiling::single(lanes(product), like.rows, product.matrices(), blocks, ring);
         let shares_units = product.may_join() || matches!(product.tiles, Tiles::Listed(_) | Tiles::Routed { .. });
-        let tiling = if shares_units { Tiling { least_bytes: 0, ..tiling } } else { tiling };
+        let ring = Ring { shares_units, ..self.ring(like, form, like.columns, 1) };
+        let tiling = Tiling::single(lanes(product), like.rows, product.matrices(), blocks, ring);
         Method { program: Program::ProductVector, form, tiling, staged: self.can_stage(form, like.columns) }
     }
 

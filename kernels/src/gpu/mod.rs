@@ -27,6 +27,7 @@ mod queue;
 mod recurrent;
 mod relay;
 mod routing;
+mod stalls;
 mod state;
 mod step;
 mod tiling;

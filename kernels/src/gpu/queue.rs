@@ -1,31 +1,24 @@
 //! Collects launches and hands them to the driver in runs. The host waits only when it asks for a value.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use foldhash::HashMap;
 
 use super::arguments::CopyArguments;
-use super::cuda::stalls::Stall;
-use super::driver::{Address, Driver, Launch};
+use super::driver::{Address, Driver, HostPages, Launch};
 use super::kernel::{Kernel, Program};
 use super::relay::Relay;
-use crate::{DeviceTime, Error, Memory, Result};
+use super::stalls::Stall;
+use crate::{DeviceTime, Error, Result};
 
 /// Pages for uploads. The host waits when they are full.
 const OUTBOX_BYTES: usize = 8 << 20;
 /// The GPU gets the first launches after a wait at these counts, and works while the host lists the rest.
-const EARLY_RUNS: [usize; 4] = [10, 40, 160, 400];
+const EARLY_RUNS: [usize; 3] = [8, 64, 400];
 
 /// If a question takes longer, the driver is asked whether the GPU has failed.
 const PROMPT_QUESTION: Duration = Duration::from_millis(1);
-
-/// Host pages that kernels read or write.
-struct HostPages {
-    memory: Arc<Memory>,
-    address: Address,
-}
 
 pub struct Queue {
     /// If the slots are behind a bus. It is dropped before the driver.
@@ -55,10 +48,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(mut driver: Box<dyn Driver>, preamble: String, inbox_bytes: usize) -> Result<Queue> {
-        let mut pages = |bytes: usize| {
-            let memory = Memory::zeroed(bytes.next_multiple_of(1 << 20))?;
-            driver.share(&memory).map(|address| HostPages { memory, address })
-        };
+        let mut pages = |bytes: usize| HostPages::new(&mut *driver, bytes.next_multiple_of(1 << 20));
         Ok(Queue {
             outbox: pages(OUTBOX_BYTES)?,
             inbox: pages(inbox_bytes)?,

@@ -3,23 +3,21 @@
 //! Kernels are then listed many layers ahead, so no launch lies between a router and its experts. Questions are numbered from
 //! 1 after each wait, and the GPU asks the next only once it has read the last answer.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::arguments::Tile;
-use super::cuda::stalls::Stall;
-use super::driver::{Address, Driver};
-use crate::{Memory, Result};
+use super::driver::{Driver, HostPages};
+use super::stalls::Stall;
+use crate::Result;
 
 /// Where each part starts, after the number of the last question.
 pub const ANSWER: usize = 128;
 pub const QUESTION: usize = 4096;
 /// Each word of an answer has its number in the top byte, so that one read gets both. This one ends every wait.
-const ABANDONED: u8 = 255;
+pub const ABANDONED: u8 = 255;
 
 pub struct Relay {
-    pub memory: Arc<Memory>,
-    pub address: Address,
+    pub pages: HostPages,
     listed: u8,
     answered: u8,
     /// From when the questions are submitted until the last is answered.
@@ -28,24 +26,24 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(driver: &mut dyn Driver, question_bytes: usize) -> Result<Relay> {
-        let memory = Memory::zeroed(QUESTION + question_bytes.next_multiple_of(16))?;
-        Ok(Relay { address: driver.share(&memory)?, memory, listed: 0, answered: 0, stall: None })
+        let pages = HostPages::new(driver, QUESTION + question_bytes.next_multiple_of(16))?;
+        Ok(Relay { pages, listed: 0, answered: 0, stall: None })
     }
 
     /// Another handle, which can only abandon the answers.
     pub fn abandoner(&self) -> Relay {
-        Relay { memory: self.memory.clone(), stall: None, ..*self }
+        Relay { pages: self.pages.clone(), stall: None, ..*self }
     }
 
     fn asked(&self) -> &AtomicU32 {
         // SAFETY: the memory starts on a page, and the host touches its first word only through this.
-        unsafe { AtomicU32::from_ptr(self.memory.raw().as_mut_ptr().cast()) }
+        unsafe { AtomicU32::from_ptr(self.pages.memory.raw().as_mut_ptr().cast()) }
     }
 
     fn words(&self) -> &[AtomicU64] {
         // SAFETY: they are aligned and inside the memory, and the host touches them only through this.
         unsafe {
-            std::slice::from_raw_parts(self.memory.raw().as_mut_ptr().add(ANSWER).cast(), (QUESTION - ANSWER) / 8)
+            std::slice::from_raw_parts(self.pages.memory.raw().as_mut_ptr().add(ANSWER).cast(), (QUESTION - ANSWER) / 8)
         }
     }
 
@@ -62,7 +60,7 @@ impl Relay {
     /// The next question, if the GPU has asked it.
     pub fn question(&self, len: usize) -> Option<&[f32]> {
         let is_asked = self.asked().load(Ordering::Acquire) == u32::from(after(self.answered));
-        is_asked.then(|| bytemuck::cast_slice(self.memory.bytes(QUESTION..QUESTION + 4 * len)))
+        is_asked.then(|| bytemuck::cast_slice(self.pages.memory.bytes(QUESTION..QUESTION + 4 * len)))
     }
 
     pub fn answer(&mut self, tiles: &[Tile]) {

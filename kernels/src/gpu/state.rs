@@ -131,13 +131,6 @@ pub struct Table {
     pub can_fuse: bool,
 }
 
-/// Rows of logits that are `f32::MIN` but in a few places.
-#[derive(Default)]
-pub struct Winners {
-    pub logits: Vec<f32>,
-    pub places: Vec<usize>,
-}
-
 pub struct Gpu {
     pub shape: Shape,
     pub capacity: Capacity,
@@ -173,7 +166,6 @@ pub struct Gpu {
     pub help: Option<Help>,
     /// What was last read.
     pub values: Vec<f32>,
-    pub winners: Winners,
 }
 
 impl Gpu {
@@ -211,7 +203,6 @@ impl Gpu {
             ran: Ran::default(),
             help: None,
             values: Vec::new(),
-            winners: Winners::default(),
         })
     }
 

@@ -38,6 +38,8 @@ pub struct Ring {
     pub input_bytes: usize,
     /// One row of its weights.
     pub row_bytes: usize,
+    /// Whether other launches, or a list's other tiles, may run on the same multiprocessors.
+    pub shares_units: bool,
 }
 
 impl Ring {
@@ -130,7 +132,7 @@ impl Tiling {
         let stages = steps.min(room / teams);
         // Blocks start wherever the kernel before leaves room first, which is often two to a multiprocessor while others
         // get none. Large ones, of which there are no more than multiprocessors, take too much memory for that.
-        let is_apart = passes == needed && 2 * teams * stages > room;
+        let is_apart = !ring.shares_units && passes == needed && 2 * teams * stages > room;
         Tiling {
             teams,
             steps,

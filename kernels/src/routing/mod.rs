@@ -1,7 +1,9 @@
 //! From a router's logits to each token's experts and their weights.
 
+mod drift;
 mod routes;
 
+pub(crate) use drift::Drifts;
 pub use routes::{DROPPED, Pick, Routes, Select};
 
 crate::table!(ROUTINGS: select as Select {

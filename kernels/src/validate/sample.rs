@@ -252,10 +252,9 @@ impl Sample {
         outputs.push(("ffn", backend.read(to, self.shape.hidden)?.to_vec()));
         backend.normalize(&self.layer.ffn_norm.weights)?;
         outputs.push(("head", backend.logits(&self.head, rows.clone(), &[])?.values.to_vec()));
-        let greedy = backend
-            .logits(&self.head, rows.clone(), &vec![Some(crate::Draw::default()); rows.len()])?
-            .values
-            .chunks(self.head.rows);
+        let greedy = backend.logits(&self.head, rows.clone(), &vec![Some(crate::Draw::default()); rows.len()])?.values;
+        // A GPU gives only the largest of each row.
+        let greedy = greedy.chunks(greedy.len().checked_div(rows.len()).unwrap_or(1));
         outputs.push(("greedy", greedy.map(|row| row.iter().copied().fold(f32::MIN, f32::max)).collect()));
         Ok(())
     }

@@ -62,3 +62,24 @@ fn releasing_a_slot_spares_its_neighbours_whatever_the_page_size() {
         }
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_neighbour_does_not_bring_a_released_slot_back_with_its_huge_page() {
+    use std::os::unix::fs::FileExt;
+    const SLOT: usize = 1 << 19;
+    let memory = Memory::zeroed(16 * SLOT).unwrap();
+    let is_present = |slot: usize| {
+        let page = (memory.raw().as_ptr().addr() + slot * SLOT) / rustix::param::page_size();
+        let mut entry = [0; 8];
+        std::fs::File::open("/proc/self/pagemap").unwrap().read_exact_at(&mut entry, 8 * page as u64).unwrap();
+        u64::from_ne_bytes(entry) >> 63 == 1
+    };
+    // SAFETY: nothing else has the memory.
+    unsafe {
+        memory.release(6 * SLOT..7 * SLOT);
+        memory.bytes_mut(0..6 * SLOT).fill(1);
+        memory.bytes_mut(7 * SLOT..16 * SLOT).fill(1);
+    }
+    assert_eq!([5, 6, 7].map(is_present), [true, false, true]);
+}

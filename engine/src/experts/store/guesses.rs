@@ -16,6 +16,12 @@ use crate::metrics::Recorder;
 const BACKLOG: Duration = Duration::from_micros(50);
 
 impl Store {
+    /// How many layers ahead the predictor is asked. A slow disk gets guesses for one more, to fill its idle moments.
+    pub fn depth(&self) -> usize {
+        let is_slow = self.deferred && !self.has_bus() && self.waits.are_long();
+        self.planner.depth + usize::from(is_slow && self.planner.depth > 0)
+    }
+
     /// Drops the queued guesses for `layer` but those for `wanted`, which get `priority`. Unless reads are deferred, all
     /// are waited for instead, so that no count depends on their timing.
     pub(super) fn revise_guesses(

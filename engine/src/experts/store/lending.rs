@@ -15,12 +15,28 @@ pub(super) fn by_slot(layers: &[LayerSlots], count: usize) -> Vec<Bank> {
     (0..count).map(|slot| layers.iter().map(|layer| (layer.memory.clone(), layer.span(slot))).collect()).collect()
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Loan {
+    /// Of each layer.
+    pub slots: usize,
+    /// The first so many layers keep their odd slot, if layers have one.
+    odd_layers: usize,
+}
+
 impl Store {
-    /// Gives up the memory of `count` slots in each layer, and takes back any lent beyond that.
-    pub fn lend(&mut self, count: usize, recorder: &mut Recorder) {
+    /// The loan of so many `slots`, that keeps as many odd slots as fit in `odd_bytes`.
+    pub fn loan(&self, slots: usize, mut odd_bytes: u64) -> Loan {
+        let fits =
+            |layer: &&LayerSlots| odd_bytes.checked_sub(layer.slot_bytes as u64).map(|left| odd_bytes = left).is_some();
+        Loan { slots, odd_layers: if self.has_odd_slots { self.layers.iter().take_while(fits).count() } else { 0 } }
+    }
+
+    /// Gives up the memory of the loan's slots, and takes back any lent beyond that.
+    pub fn lend(&mut self, loan: Loan, recorder: &mut Recorder) {
         self.drain(recorder);
         let takes_last = self.has_bus();
-        for (layer, slots) in self.model.routed_layers().zip(&mut self.layers) {
+        for (index, (layer, slots)) in self.model.routed_layers().zip(&mut self.layers).enumerate() {
+            let count = loan.slots + usize::from(self.has_odd_slots && index >= loan.odd_layers);
             slots.lend(self.planner.lend(layer, count, takes_last), &*self.source, &mut recorder.metrics);
         }
     }

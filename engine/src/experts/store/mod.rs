@@ -27,9 +27,11 @@ use crate::experts::reader::{Priority, Read, Reader};
 use crate::experts::slots::{LayerSlots, Slot};
 use crate::experts::source::{ExpertId, Placement, Source, Unchecked};
 use crate::experts::uploads::Uploads;
+use crate::experts::waits::Waits;
 use crate::metrics::Recorder;
 use crate::settings::Io;
 use crate::{Error, Model, Result, Settings};
+pub use lending::Loan;
 
 /// How often a wait for the disk looks at the cancel flag.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -39,6 +41,8 @@ const PATIENCE: Duration = Duration::from_millis(20);
 pub struct Room {
     /// In each layer.
     pub slots: usize,
+    /// Whether each layer has one more, which is lent unless a batch leaves memory for it.
+    pub has_odd_slots: bool,
     /// Whether they are in a GPU's own memory.
     pub is_mirrored: bool,
     /// For experts in the host's memory, behind a GPU's slots.
@@ -69,10 +73,12 @@ pub struct Store {
     pub(in crate::experts) planner: Planner,
     /// For the layers from `model.config.dense_layers` on.
     layers: Vec<LayerSlots>,
+    has_odd_slots: bool,
     /// If the slots are in a GPU's own memory.
     copies: Option<Copies>,
     hybrid: Option<Hybrid>,
     claims: Claims,
+    waits: Waits,
     staging: staging::Staging,
     deferred: bool,
     in_slots: Vec<Needed>,
@@ -90,13 +96,14 @@ impl Store {
         room: Room,
         backend: &mut dyn Backend,
     ) -> Result<Store> {
+        let count = room.slots + usize::from(room.has_odd_slots);
         let new_slots = |(layer, routed): (usize, &Routed)| {
-            LayerSlots::new(layer, room.slots, Placement::slot_bytes(&model, &routed.experts), room.is_mirrored)
+            LayerSlots::new(layer, count, Placement::slot_bytes(&model, &routed.experts), room.is_mirrored)
         };
         let layers = model.routed_layers().zip(model.weights.routed()).map(new_slots).collect::<Result<Vec<_>>>()?;
-        let whole = |slots: &LayerSlots| vec![(slots.memory.clone(), 0..room.slots * slots.slot_bytes)];
+        let whole = |slots: &LayerSlots| vec![(slots.memory.clone(), 0..count * slots.slot_bytes)];
         let banks =
-            if room.is_mirrored { lending::by_slot(&layers, room.slots) } else { layers.iter().map(whole).collect() };
+            if room.is_mirrored { lending::by_slot(&layers, count) } else { layers.iter().map(whole).collect() };
         let bus = backend.keep_slots(&banks, settings.run_ahead)?;
         // First, as it needs a little pinned memory, and the experts take all that the system gives.
         let hybrid =
@@ -106,11 +113,13 @@ impl Store {
         let source = uploads.clone().map_or(source, |uploads| uploads);
         let mut store = Store {
             layers,
+            has_odd_slots: room.has_odd_slots,
             reader: Reader::new(&source, settings.ssd_read_workers.0, 1 + settings.copies().count())?,
-            planner: Planner::new(settings, model.routed_layers(), shape.mixture, room.slots)?,
+            planner: Planner::new(settings, model.routed_layers(), shape.mixture, count)?,
             copies: uploads.map(Copies::new),
             hybrid,
             claims: Claims::default(),
+            waits: Waits::new(),
             staging: Default::default(),
             deferred: settings.deferred_decode,
             in_slots: Vec::new(),
@@ -120,6 +129,7 @@ impl Store {
             model,
             source,
         };
+        store.lend(Loan::default(), &mut Recorder::new());
         if settings.prefetch.0 > 0 && settings.deferred_decode {
             store.stock_gpu()?;
         }
@@ -213,6 +223,7 @@ impl Store {
         while !self.collect(PATIENCE, recorder)? && start.elapsed() < PATIENCE {
             std::thread::yield_now();
         }
+        self.waits.add(start.elapsed());
         recorder.waited(layer, start);
         Ok(())
     }
@@ -351,6 +362,7 @@ impl Store {
     }
 
     pub fn end_batch(&mut self, recorder: &mut Recorder) -> Result<()> {
+        self.waits.end_batch(Instant::now());
         self.stop_withholding(recorder);
         self.settle()
     }

@@ -34,6 +34,11 @@ impl Store {
         }
     }
 
+    #[cfg(test)]
+    pub(crate) fn pretend_pages_are_slow(&mut self) {
+        self.claims.add(std::time::Duration::from_secs(1 << 30), Default::default());
+    }
+
     /// Claims the pages of all slots that are not lent, and fills those that the last prompt did without. No later
     /// timing then depends on how fast the system provides pages.
     pub fn claim_slots(&mut self, recorder: &mut Recorder) -> Result<()> {

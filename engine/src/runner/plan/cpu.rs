@@ -78,9 +78,7 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
         common: model.common_bytes(),
         kv_cache: 0,
         scratch: 0,
-        // A huge page for each layer covers what the system maps around its slots and its common weights.
         overhead: 48 * MIB
-            + 2 * MIB * shape.layers as u64
             + (384 + 4 * Capacity::LOGIT_ROWS as u64) * shape.vocabulary as u64
             + settings.choice(Device::Cpu).threads as u64 * (MIB + 512 * widest),
         experts: model.weights.experts().map(|matrix| matrix.size() as u64).sum(),
@@ -118,14 +116,15 @@ fn streamed(resident: Plan, model: &Model, settings: &Settings, shape: &Shape) -
     let spare = budget - resident.fixed();
     // What one sequence starts with. A decode step has a state to read, one to write, and a checkpoint.
     let kv_cache = resident.in_full_pages([1, 1, 3]) as u64 * page_bytes;
-    let slots = asked_slots.unwrap_or(shape.mixture.experts.min(((spare - kv_cache - scratch) / slot_bytes) as usize));
+    let all_experts = shape.mixture.experts as u64 * slot_bytes;
+    let experts = asked_slots.map_or(all_experts.min(spare - kv_cache - scratch), |slots| slots as u64 * slot_bytes);
     let largest_batch = ((spare - kv_cache - fewest_slot_bytes) / scratch_per_token) as usize;
     let batch = batch(model, settings, largest_batch.min(LARGEST_BATCH))?;
     let plan = Plan {
         kv_cache,
         scratch,
-        experts: slots as u64 * slot_bytes,
-        slots: Some(slots),
+        experts,
+        slots: Some((experts / slot_bytes) as usize),
         batch,
         own_batch: batch,
         ..resident

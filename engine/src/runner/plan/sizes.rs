@@ -22,7 +22,7 @@ pub struct Plan {
     pub overhead: u64,
     /// The slots, or all experts if they are resident.
     pub experts: u64,
-    /// Slots in each layer; `None` if the model is resident.
+    /// Slots in each layer; `None` if the model is resident. What they leave of `experts` gives some layers one more.
     pub slots: Option<usize>,
     /// One slot in every layer.
     pub slot_bytes: u64,
@@ -110,9 +110,25 @@ impl Plan {
             let needed = tokens.saturating_sub(self.own_batch) as u64 * self.scratch_per_token;
             return needed.div_ceil(self.slot_bytes) as usize;
         }
-        let needed =
-            self.fixed() + self.experts + pages as u64 * self.page_bytes + tokens as u64 * self.scratch_per_token;
-        needed.saturating_sub(self.budget).div_ceil(self.slot_bytes) as usize
+        self.needed(tokens, pages).saturating_sub(self.budget).div_ceil(self.slot_bytes) as usize
+    }
+
+    /// Whether some layers may have a slot more than [`Plan::slots`].
+    pub(crate) fn has_odd_slots(&self) -> bool {
+        self.slots.is_some_and(|slots| self.experts > slots as u64 * self.slot_bytes)
+    }
+
+    /// The bytes that such a batch leaves for those. Small batches count as one size, so that they move no slots.
+    pub(crate) fn odd_bytes(&self, tokens: usize, pages: usize) -> u64 {
+        let lent = self.slots_lent_to(tokens, pages) as u64 * self.slot_bytes;
+        let needed = self.needed(tokens.max((self.scratch / self.scratch_per_token) as usize), pages);
+        (self.budget + lent).saturating_sub(needed)
+    }
+
+    /// On the CPU, if no slot were lent.
+    fn needed(&self, tokens: usize, pages: usize) -> u64 {
+        let slots = self.slots.unwrap_or(0) as u64 * self.slot_bytes;
+        self.fixed() + slots + pages as u64 * self.page_bytes + tokens as u64 * self.scratch_per_token
     }
 
     /// The most tokens in a batch, beside so many KV `pages`.

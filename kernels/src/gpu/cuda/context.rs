@@ -9,8 +9,8 @@ use cudarc::driver::{DriverError, result};
 use super::compiler;
 use super::compiler::KERNEL_FOLDER;
 use super::nvrtc::{Nvrtc, Target};
-use super::stalls::between_stalls;
 use crate::gpu::driver::Traits;
+use crate::gpu::stalls::between_stalls;
 use crate::parallel::in_parallel;
 use crate::{Error, Result};
 

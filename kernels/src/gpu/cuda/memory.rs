@@ -8,9 +8,9 @@ use std::time::Duration;
 use cudarc::driver::{result, sys};
 
 use super::context::Context;
-use super::stalls::between_stalls;
 use super::stream::Stream;
 use crate::gpu::driver::Address;
+use crate::gpu::stalls::between_stalls;
 use crate::parallel::in_parallel;
 use crate::{Bank, Bus, Error, Matrix, Memory, Result};
 

@@ -4,7 +4,6 @@ pub(super) mod compiler;
 mod context;
 mod memory;
 pub(super) mod nvrtc;
-pub(super) mod stalls;
 mod stream;
 
 use std::sync::Arc;

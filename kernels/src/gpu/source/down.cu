@@ -44,7 +44,7 @@ KERNEL {
     Operands operands;
     operands.inputs[0] = staged;
     operands.first_run = branch * (COLUMNS / 16);
-    ROLLED for (u32 step = 0; step < STEPS && has_weights; step++) {
+    UNROLL_BY_FOUR for (u32 step = 0; step < STEPS && has_weights; step++) {
         Sums sums = multiply_step(a, stream, step, operands);
         float sum = fold(sums, 0, lane);
         if (lane % (32 / ROWS) == 0) results[branch * BLOCK_ROWS + first + step * ROWS + lane * ROWS / 32] = sum;

@@ -72,8 +72,9 @@ INLINE Words field(Words words, u32 from, u32 width, u32 to) {
     return words;
 }
 
-INLINE Words shifted(Words words, u32 bits) {
-    UNROLL for (u32 i = 0; i < 4; i++) words.at[i] >>= bits;
+// Towards the lowest bit.
+INLINE Words rotated(Words words, u32 bits) {
+    UNROLL for (u32 i = 0; i < 4; i++) words.at[i] = funnel(words.at[i], words.at[i], bits);
     return words;
 }
 
@@ -244,17 +245,17 @@ INLINE Run read_run(Bytes block, u32 piece, u32 side) {
     return centred(join(low, thirds), factor(block + 108) * (float)((int)scale - 32), 4.0f);
 #elif FORMAT == Q4_K || FORMAT == Q5_K
     // Two factors, eight 6-bit scales and eight 6-bit minimums, Q5_K's plane of fifth bits, four planes of nibbles.
-    // Q4_K's upper nibbles stay where they are, and get a sixteenth of the scale.
-    u32 lift = FORMAT == Q4_K ? 4 * side : 0;
+    // The second run's codes lie `lift` bits higher, which saves a shift, and their scale makes up for it.
+    u32 lift = (FORMAT == Q4_K ? 4 : 1) * side;
     Words head = aligned(block), codes = field(aligned(block + BLOCK_BYTES - 128 + 16 * piece), 4 * side, 4, lift);
 #if FORMAT == Q5_K
-    codes = join(codes, field(shifted(aligned(block + 16 + piece % 2 * 16), piece & 6), side, 1, 4));
+    codes = join(codes, field(rotated(aligned(block + 16 + piece % 2 * 16), ((piece & 6) + 28) % 32), 4 + side, 1, 4 + side));
 #endif
     // The two scales, then the two minimums, of this plane.
     u32 selector = (piece & 2) != 0 ? 0x7632u : 0x5410u;
     u32 early = pick_bytes(head.at[1], head.at[2], selector), late = pick_bytes(head.at[3], head.at[3] >> 4, selector);
     u32 sixes = piece < 4 ? early & 0x3f3f3f3fu : (late & 0x0f0f0f0fu) | (early >> 2 & 0x30303030u);
-    return with_offset(codes, times_byte(widen(head.at[0]) * (lift > 0 ? 0.0625f : 1.0f), sixes, side),
+    return with_offset(codes, times_byte(widen(head.at[0]) * (1.0f / (float)(1u << lift)), sixes, side),
                        times_byte(-widen(head.at[0] >> 16), sixes, 2 + side));
 #elif FORMAT == Q6_K
     // Four planes of nibbles, two planes of upper bit pairs, sixteen signed scales, a factor.

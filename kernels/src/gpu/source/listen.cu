@@ -1,7 +1,5 @@
 // Waits for the host's answer, and leaves its tiles for the kernels that follow. A thread takes a word. See relay.rs.
 
-#define ABANDONED 255
-
 struct Arguments {
     DEVICE const volatile u64* answer;
     DEVICE u64* tiles;

@@ -95,6 +95,9 @@ INLINE Bytes weight_row(CONSTANT Arguments& a, Tile tile, u32 row) {
     return matrix + (u64)smaller(row / MATRICES, (u32)a.rows - 1) * ROW_BYTES;
 }
 
+// Copies start at multiples of 16 bytes. This is how far `at` is past one, if it moves in rows and in steps of so many bytes.
+INLINE u32 skew_of(Bytes at, u32 step = 0) { return ROW_BYTES % 16 == 0 && step % 16 == 0 ? 0 : (u32)(u64)at & 15; }
+
 // NONLINEARITY counts as `Nonlinearity` does in shape.rs.
 INLINE float gated(float gate, float up) {
     if (NONLINEARITY == 0) return silu(gate) * up;

@@ -21,16 +21,16 @@ INLINE u32 first_row(u32 turn) { return (BLOCK_ID.y + turn / CHUNKS * gridDim.y)
 INLINE Bytes chunk_of(const Arguments& a, Tile tile, u32 turn, u32 row) {
     return weight_row(a, tile, first_row(turn) + row) + turn % CHUNKS * CHUNK_BYTES;
 }
-INLINE u32 skew_of(Bytes at) { return ROW_BYTES % 16 == 0 && CHUNK_BYTES % 16 == 0 ? 0 : (u32)(u64)at & 15; }
 
 // Four lanes of each warp start copying a row each.
 INLINE void request(const Arguments& a, Tile tile, u32 turn, uint4* ring, u64* barriers) {
     u32 row = THREAD_ID / 8;
     if (THREAD_ID % 8 != 0 || first_row(turn) >= MATRICES * a.rows) return;
     Bytes from = chunk_of(a, tile, turn, row);
-    u32 bytes = (skew_of(from) + smaller(CHUNK_BYTES, ROW_BYTES - turn % CHUNKS * CHUNK_BYTES) + 15) & ~15u;
+    u32 skew = skew_of(from, CHUNK_BYTES);
+    u32 bytes = (skew + smaller(CHUNK_BYTES, ROW_BYTES - turn % CHUNKS * CHUNK_BYTES) + 15) & ~15u;
     announce(barriers + turn % STAGES, bytes);
-    copy_bulk(ring + (turn % STAGES * 32 + row) * LINE_QUADS, from - skew_of(from), bytes, barriers + turn % STAGES);
+    copy_bulk(ring + (turn % STAGES * 32 + row) * LINE_QUADS, from - skew, bytes, barriers + turn % STAGES);
 }
 
 KERNEL {
@@ -78,7 +78,7 @@ KERNEL {
             UNROLL for (u32 i = 0; i < 4; i++) {
                 Bytes line = (Bytes)(ring + (turn % STAGES * 32 + 8 * i + group) * LINE_QUADS);
                 u32 piece = PIECES % 32 == 0 ? own : smaller(own, PIECES - 1 - 32 * chunk);
-                pieces[i] = read_piece(line + skew_of(chunk_of(a, tile, turn, 8 * i + group)), piece);
+                pieces[i] = read_piece(line + skew_of(chunk_of(a, tile, turn, 8 * i + group), CHUNK_BYTES), piece);
             }
             u32 first_place = chunk * 64 + warp * 8 + part;
             const uint4 *own_codes = codes + 2 * first_place + group % 2, *own_factors = factors + first_place;

@@ -44,7 +44,6 @@ struct Stages {
     float scales[128];
 };
 
-INLINE u32 skew_of(Bytes at) { return IS_ALIGNED ? 0 : (u32)(u64)at & 15; }
 
 INLINE void fetch_weights(Stages& stages, u32 segment) {
     u32 lane = THREAD_ID % 32, first_line = THREAD_ID / 32 * 16, start = segment * SEGMENT_BYTES;
@@ -52,8 +51,9 @@ INLINE void fetch_weights(Stages& stages, u32 segment) {
         u32 line = first_line + (first + lane) / SEGMENT_QUADS, quad = (first + lane) % SEGMENT_QUADS;
         if (first + lane >= 16 * SEGMENT_QUADS) continue;
         Bytes from = stages.rows[line] + start;
-        bool exists = start + 16 * quad < ROW_BYTES + skew_of(from);
-        if (exists) copy_async(stages.lines + line * LINE_QUADS + quad, from - skew_of(from) + 16 * quad);
+        u32 skew = skew_of(from, SEGMENT_BYTES);
+        bool exists = start + 16 * quad < ROW_BYTES + skew;
+        if (exists) copy_async(stages.lines + line * LINE_QUADS + quad, from - skew + 16 * quad);
     }
     u32 ahead = start + 2 * SEGMENT_BYTES + lane / 16 * 112;
     if (ahead < ROW_BYTES) prefetch_line(stages.rows[first_line + lane % 16] + ahead);
@@ -82,7 +82,8 @@ template <u32 HALF_TILES> INLINE void multiply(const Arguments& a, Tile tile, St
         u32 segment = step / SEGMENT_STEPS, piece = smaller(4 * step + part, PIECES - 1) % (4 * SEGMENT_STEPS);
         Halves rows[2];
         UNROLL for (u32 h = 0; h < 2; h++) {
-            u32 line = THREAD_ID / 32 * 16 + 8 * h + group, skew = skew_of(stages.rows[line] + segment * SEGMENT_BYTES);
+            u32 line = THREAD_ID / 32 * 16 + 8 * h + group;
+            u32 skew = skew_of(stages.rows[line] + segment * SEGMENT_BYTES, SEGMENT_BYTES);
             rows[h] = read_halves((Bytes)(stages.lines + line * LINE_QUADS) + skew, piece);
         }
         __syncwarp();

@@ -38,7 +38,6 @@ INLINE uint4* part_of(Stream stream, u32 step, u32 matrix) {
 INLINE u64* barrier_of(Stream stream, u32 step) {
     return (u64*)(stream.ring + WARPS * STAGES * STAGE_QUADS) + stage_of(stream, step);
 }
-INLINE u32 skew_of(Bytes at) { return ROW_BYTES % 16 == 0 ? 0 : (u32)(u64)at & 15; }
 
 // One lane calls this. A gate and an up matrix have the same skew.
 INLINE void request_step(CONSTANT Arguments& a, Stream stream, u32 step) {
