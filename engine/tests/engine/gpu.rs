@@ -3,7 +3,7 @@
 use std::io::{Write, stderr};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use particle_engine::bench::{Bench, argmax};
 use particle_engine::synth::Preset;
@@ -21,7 +21,8 @@ struct Gpu {
     is_emulated: bool,
 }
 
-fn gpus() -> &'static [Gpu] {
+fn gpus() -> impl Iterator<Item = &'static Gpu> {
+    static TURN: Mutex<()> = Mutex::new(());
     static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
         let real = registry::devices().into_iter().filter(|&device| device != Device::Cpu);
         let mut gpus = Vec::from_iter(real.map(|device| Gpu { device, is_emulated: false }));
@@ -35,7 +36,9 @@ fn gpus() -> &'static [Gpu] {
         }
         gpus
     });
-    &GPUS
+    // CUDA runs ahead only for a process's one runner, so tests take turns on a real GPU.
+    let turn = GPUS.iter().any(|gpu| !gpu.is_emulated).then(|| TURN.lock());
+    GPUS.iter().inspect(move |_| _ = &turn)
 }
 
 impl Gpu {
@@ -72,6 +75,7 @@ fn largest_error(expected: &[u32], actual: &[u32]) -> f32 {
 
 #[test]
 fn a_named_back_end_runs_if_it_is_present_and_is_refused_if_not() {
+    let _turn = gpus();
     match Session::new(tiny(), &settings("backend=cuda")) {
         Ok(session) => assert_eq!(session.plan().device, Device::Cuda),
         Err(refusal) => {
@@ -193,7 +197,8 @@ fn a_sequence_among_others_has_the_bits_of_running_alone() {
 
 #[test]
 fn long_contexts_beside_short_ones_have_the_bits_of_running_alone() {
-    let Some(gpu) = gpus().iter().find(|gpu| gpu.device == Device::Cuda) else {
+    let mut gpus = gpus();
+    let Some(gpu) = gpus.find(|gpu| gpu.device == Device::Cuda) else {
         return writeln!(stderr().lock(), "long contexts skipped: there is no CUDA GPU").unwrap();
     };
     let [mut shared, mut alone] = [(); 2].map(|()| gpu.session(""));
@@ -215,7 +220,7 @@ fn fp32_logits_are_those_of_the_cpu_under_a_route_policy() {
 
 #[test]
 fn a_cancelled_pass_leaves_the_session_as_good_as_new() {
-    for (gpu, slots) in gpus().iter().flat_map(|gpu| [(gpu, "auto"), (gpu, "6")]) {
+    for (gpu, slots) in gpus().flat_map(|gpu| [(gpu, "auto"), (gpu, "6")]) {
         let mut session = gpu.session(&format!("expert-cache-slots={slots}"));
         let expected = gpu.pass(&mut session);
         let cancel = session.cancel_flag();
@@ -231,7 +236,7 @@ fn a_cancelled_pass_leaves_the_session_as_good_as_new() {
 
 #[test]
 fn a_streamed_prompt_on_metal_borrows_slots_and_keeps_its_bits() {
-    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Metal) {
+    for gpu in gpus().filter(|gpu| gpu.device == Device::Metal) {
         let mut streamed = gpu.session("max-context=68 expert-cache-slots=8");
         assert!(streamed.plan().slots_lent_to(66, 1) > 0, "{:?}", streamed.plan());
         let pass = |session: &mut Session| pass_of(session, Bench::new(66, 2)).unwrap();
@@ -241,7 +246,7 @@ fn a_streamed_prompt_on_metal_borrows_slots_and_keeps_its_bits() {
 
 #[test]
 fn a_streamed_prompt_on_cuda_borrows_slots_and_keeps_its_bits() {
-    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+    for gpu in gpus().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
         let open = |text: &str| gpu.cuda(|| gpu.session(&format!("backend=cuda max-context=260 {text}")));
         let mut resident = open("");
         let mut streamed = open(&format!("gpu-memory={}", resident.plan().total() - resident.plan().slot_bytes));
@@ -253,7 +258,7 @@ fn a_streamed_prompt_on_cuda_borrows_slots_and_keeps_its_bits() {
 
 #[test]
 fn a_long_prompt_on_cuda_stages_experts_in_other_layers_slots_and_gives_them_back() {
-    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+    for gpu in gpus().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
         let tokens = tokens::default_stream(&tiny(), 20);
         let open = |text: &str| gpu.cuda(|| Session::new(tiny(), &settings(&format!("backend=cuda {text}"))).unwrap());
         let run = |runner: &mut Session| {
@@ -283,7 +288,7 @@ fn a_long_prompt_on_cuda_stages_experts_in_other_layers_slots_and_gives_them_bac
 
 #[test]
 fn a_gpu_that_waits_for_its_experts_is_released_when_the_step_is_cancelled() {
-    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+    for gpu in gpus().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
         let mut session =
             gpu.cuda(|| Session::new(tiny(), &settings("backend=cuda expert-cache-slots=6 run-ahead=true")).unwrap());
         let expected = bits(session.feed(&[5]).unwrap());
@@ -372,7 +377,7 @@ fn a_gpu_draws_the_tokens_that_the_host_would() {
 
 #[test]
 fn the_cpu_takes_missed_experts_and_changes_no_bit() {
-    for gpu in gpus().iter().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+    for gpu in gpus().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
         let run = |model: &Arc<Model>, text: &str| {
             let open = || Session::new(model.clone(), &settings(&format!("backend=cuda {text}"))).unwrap();
             let mut session = gpu.cuda(open);
@@ -412,7 +417,7 @@ fn the_cpu_takes_missed_experts_and_changes_no_bit() {
 
 #[test]
 fn auto_leaves_a_metal_that_is_slower_than_the_cpu_unless_a_kernel_needs_it() {
-    for gpu in gpus().iter().filter(|gpu| gpu.is_emulated) {
+    for gpu in gpus().filter(|gpu| gpu.is_emulated) {
         assert_eq!(gpu.session("backend=auto").plan().device, Device::Cpu);
         assert_eq!(gpu.session("backend=auto routing=device").plan().device, Device::Metal);
     }

@@ -9,7 +9,6 @@ use super::driver::Address;
 use super::kernel::{Kernel, Program};
 use super::product::Tiles;
 use super::relay::{ABANDONED, ANSWER, QUESTION, Relay};
-use super::stalls::Stall;
 use super::state::{Fetched, Fused, Gpu, Table};
 use crate::grouping::{Job, Part};
 use crate::{Bus, Error, Ffn, Pick, Result};
@@ -24,7 +23,6 @@ impl Gpu {
         let mut relay = Relay::new(&mut *self.queue.driver, 4 * route_words(&self.shape, 1))?;
         self.listen(relay.pages.address, relay.list().into(), 1)?;
         self.queue.compile()?;
-        relay.stall = Some(Stall::begin());
         let (arrived, arrival) = mpsc::channel();
         let abandoned_when_dropped = relay.abandoner();
         let (outcome, is_prompt) = std::thread::scope(|scope| {
@@ -58,6 +56,9 @@ impl Gpu {
         let (Some(table), Some(relay)) = (self.streamed_table(experts, shared)?, &mut self.queue.relay) else {
             return Ok(false);
         };
+        if !self.queue.rehearsing && !relay.may_ask() {
+            return Ok(false);
+        }
         let address = relay.pages.address;
         let number = if self.queue.rehearsing { 0 } else { relay.list().into() };
         self.question_len = self.gather_routes(Fetched::Scores)?;

@@ -9,7 +9,6 @@ use super::arguments::CopyArguments;
 use super::driver::{Address, Driver, HostPages, Launch};
 use super::kernel::{Kernel, Program};
 use super::relay::Relay;
-use super::stalls::Stall;
 use crate::{DeviceTime, Error, Result};
 
 /// Pages for uploads. The host waits when they are full.
@@ -132,8 +131,6 @@ impl Queue {
 
     /// Starts what has been listed, and makes `out` the `len` values of the GPU's next question.
     pub fn hear(&mut self, len: usize, out: &mut Vec<f32>) -> Result<()> {
-        self.compile()?;
-        self.relay.iter_mut().for_each(|relay| _ = relay.stall.get_or_insert_with(Stall::begin));
         self.submit()?;
         let relay = self.relay.as_ref().filter(|relay| relay.is_awaited());
         let relay = relay.ok_or_else(|| Error("the GPU has no question".into()))?;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::arguments::Tile;
 use super::driver::{Driver, HostPages};
-use super::stalls::Stall;
+use super::stalls::{DRIVER_USERS, Stall};
 use crate::Result;
 
 /// Where each part starts, after the number of the last question.
@@ -20,8 +20,8 @@ pub struct Relay {
     pub pages: HostPages,
     listed: u8,
     answered: u8,
-    /// From when the questions are submitted until the last is answered.
-    pub stall: Option<Stall>,
+    /// From before the first question is listed until the last is answered.
+    stall: Option<Stall<'static>>,
 }
 
 impl Relay {
@@ -45,6 +45,12 @@ impl Relay {
         unsafe {
             std::slice::from_raw_parts(self.pages.memory.raw().as_mut_ptr().add(ANSWER).cast(), (QUESTION - ANSWER) / 8)
         }
+    }
+
+    /// Whether questions may be listed now.
+    pub fn may_ask(&mut self) -> bool {
+        self.stall = self.stall.take().or_else(|| DRIVER_USERS.stall());
+        self.stall.is_some()
     }
 
     /// The number for another question.

@@ -10,7 +10,6 @@ use super::compiler;
 use super::compiler::KERNEL_FOLDER;
 use super::nvrtc::{Nvrtc, Target};
 use crate::gpu::driver::Traits;
-use crate::gpu::stalls::between_stalls;
 use crate::parallel::in_parallel;
 use crate::{Error, Result};
 
@@ -111,11 +110,11 @@ impl Context {
         })?) {
             let mut function = std::ptr::null_mut();
             // SAFETY: the code is a whole module with one kernel, and its module is never unloaded.
-            between_stalls(|| unsafe {
+            unsafe {
                 let module = result::module::load_data(code.as_ptr().cast())?;
                 sys::cuModuleEnumerateFunctions(&mut function, 1, module).result()?;
-                sys::cuFuncLoad(function).result()
-            })?;
+                sys::cuFuncLoad(function).result()?;
+            }
             functions().insert(source.to_string(), Handle(function));
         }
         Ok(sources.iter().map(|source| functions()[source]).collect())

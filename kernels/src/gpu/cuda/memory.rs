@@ -10,7 +10,7 @@ use cudarc::driver::{result, sys};
 use super::context::Context;
 use super::stream::Stream;
 use crate::gpu::driver::Address;
-use crate::gpu::stalls::between_stalls;
+use crate::gpu::stalls::{DRIVER_USERS, Tenant};
 use crate::parallel::in_parallel;
 use crate::{Bank, Bus, Error, Matrix, Memory, Result};
 
@@ -31,19 +31,26 @@ struct Held {
 }
 
 /// The driver and the read workers share it, so that it is freed only when neither kernels nor copies can use it.
-#[derive(Default)]
-pub struct Holdings(Mutex<Held>);
+pub struct Holdings {
+    held: Mutex<Held>,
+    /// A back end's first and last calls to the driver are for its holdings.
+    _tenant: Tenant<'static>,
+}
 
 impl Holdings {
+    pub fn new() -> Holdings {
+        Holdings { held: Mutex::default(), _tenant: DRIVER_USERS.admit() }
+    }
+
     fn lock(&self) -> MutexGuard<'_, Held> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Address> {
         Context::get()?;
         // SAFETY: kernels write each buffer before they read it. Unaligned loads may reach into the padding.
-        let allocate = || unsafe { result::malloc_sync(bytes.max(1).next_multiple_of(256)) };
-        let address = between_stalls(allocate).map_err(|cause| {
+        let allocated = unsafe { result::malloc_sync(bytes.max(1).next_multiple_of(256)) };
+        let address = allocated.map_err(|cause| {
             let mib = bytes.div_ceil(1 << 20);
             let free = result::mem_get_info().map_or(0, |(free, _)| free >> 20);
             Error(format!("{}, when asked for {mib} MiB with {free} MiB free; lower `gpu-memory`", Error::from(cause)))
@@ -71,7 +78,7 @@ impl Holdings {
             let freed = held.allocations.swap_remove(index);
             held.mirrors.retain(|_, (_, copy)| !freed.contains(copy));
             // SAFETY: the caller vouches that nothing uses it. If a call fails, the context is lost, and its memory with it.
-            let _ = Context::get().map(|_| between_stalls(|| unsafe { result::free_sync(address) }));
+            let _ = Context::get().map(|_| unsafe { result::free_sync(address) });
         }
     }
 
@@ -106,7 +113,7 @@ impl Holdings {
         }
         in_parallel(&shares, |share| -> Result<()> {
             let staging = Memory::zeroed(PIECE)?;
-            let pins = Holdings::default();
+            let pins = Holdings::new();
             pins.pin(&staging)?;
             share.iter().try_for_each(|(memory, span, to)| {
                 // SAFETY: the pages are this thread's, and the last copy from them has finished.
@@ -136,8 +143,7 @@ impl Bus for Holdings {
         let start = memory.raw().as_mut_ptr().cast();
         let bytes = memory.raw().len();
         // SAFETY: the pages stay mapped until they are unregistered.
-        between_stalls(|| unsafe { sys::cuMemHostRegister_v2(start, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) })
-            .result()?;
+        unsafe { sys::cuMemHostRegister_v2(start, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }.result()?;
         self.lock().pinned.push(memory.clone());
         Ok(())
     }
@@ -170,9 +176,9 @@ impl Drop for Holdings {
         held.uploads = None;
         let _ = Context::get();
         // SAFETY: nothing uses these any more. If a call fails, the context is lost, and its memory with it.
-        between_stalls(|| unsafe {
+        unsafe {
             held.allocations.iter().for_each(|own| _ = result::free_sync(own.start));
             held.pinned.iter().for_each(|memory| _ = sys::cuMemHostUnregister(memory.raw().as_mut_ptr().cast()));
-        });
+        }
     }
 }

@@ -47,13 +47,14 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn new() -> Result<Cuda> {
+        let holdings = Arc::new(Holdings::new());
         Ok(Cuda {
             context: Context::get()?,
             stream: Stream::new()?,
             functions: Vec::new(),
             graphs: HashMap::default(),
             busy_s: 0.0,
-            holdings: Arc::default(),
+            holdings,
         })
     }
 
