@@ -119,9 +119,7 @@ mod tests {
     #[test]
     fn while_pages_are_slow_a_prompt_keeps_to_one_tokens_slots_and_gives_the_same_logits() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("tiny.gguf");
-        Preset::named("tiny").unwrap().write(&path, 1, &mut |_, _, _| {}).unwrap();
-        let model = Model::open(path).unwrap();
+        let model = Preset::named("tiny").unwrap().model_in(folder.path());
         let mut settings = Settings { expert_cache_slots: Some(Count(14)), prefetch: Count(0), ..Settings::default() };
         settings.set("backend", "cpu").unwrap();
         let prompt = |runner: &mut Runner| {

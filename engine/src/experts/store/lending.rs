@@ -25,10 +25,13 @@ pub struct Loan {
 
 impl Store {
     /// The loan of so many `slots`, that keeps as many odd slots as fit in `odd_bytes`.
-    pub fn loan(&self, slots: usize, mut odd_bytes: u64) -> Loan {
-        let fits =
-            |layer: &&LayerSlots| odd_bytes.checked_sub(layer.slot_bytes as u64).map(|left| odd_bytes = left).is_some();
-        Loan { slots, odd_layers: if self.has_odd_slots { self.layers.iter().take_while(fits).count() } else { 0 } }
+    pub fn loan(&self, slots: usize, odd_bytes: u64) -> Loan {
+        let mut taken = 0;
+        let fits = |layer: &&LayerSlots| {
+            taken += layer.slot_bytes as u64;
+            self.has_odd_slots && taken <= odd_bytes
+        };
+        Loan { slots, odd_layers: self.layers.iter().take_while(fits).count() }
     }
 
     /// Gives up the memory of the loan's slots, and takes back any lent beyond that.

@@ -183,9 +183,7 @@ mod tests {
     #[test]
     fn experts_are_resident_if_they_fit_and_otherwise_fill_the_ceiling() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("small.gguf");
-        Preset::named("small").unwrap().write(&path, 1, &mut |_, _, _| {}).unwrap();
-        let model = Model::open(path).unwrap();
+        let model = Preset::named("small").unwrap().model_in(folder.path());
         let plan = |ceiling: Option<u64>, is_host_memory| {
             let settings =
                 Settings { gpu_memory: ceiling.map(Size), prefill_chunk: Some(Count(64)), ..Settings::default() };
@@ -208,13 +206,11 @@ mod tests {
 
     #[test]
     fn a_prompt_fits_the_slots_that_it_borrows_and_never_borrows_for_window_pages() {
-        let folder = tempfile::tempdir().unwrap();
         for (name, device) in
             ["tiny", "tiny-gpt-oss"].into_iter().flat_map(|name| [(name, Device::Metal), (name, Device::Cuda)])
         {
-            let path = folder.path().join(format!("{name}-{device}.gguf"));
-            Preset { experts: 128, ..Preset::named(name).unwrap() }.write(&path, 1, &mut |_, _, _| {}).unwrap();
-            let model = Model::open(path).unwrap();
+            let folder = tempfile::tempdir().unwrap();
+            let model = Preset { experts: 128, ..Preset::named(name).unwrap() }.model_in(folder.path());
             let shape = &model.config.shape;
             let plan = |gpu_memory| {
                 let room = gpu::Room { free: 8 << 30, is_host_memory: device == Device::Metal };

@@ -77,6 +77,14 @@ impl Preset {
         }
         writer.finish()
     }
+
+    /// Writes it to a file in `folder`, and opens that.
+    #[cfg(test)]
+    pub(crate) fn model_in(&self, folder: &std::path::Path) -> std::sync::Arc<crate::Model> {
+        let path = folder.join(format!("{}.gguf", self.name));
+        self.write(&path, 1, &mut |_, _, _| {}).unwrap();
+        crate::Model::open(path).unwrap()
+    }
 }
 
 #[cfg(test)]
