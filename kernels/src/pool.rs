@@ -18,10 +18,9 @@ const SPIN: Duration = Duration::from_micros(100);
 /// Longer than a parked thread takes to get an idle core.
 const WAKING: Duration = Duration::from_millis(1);
 
-// The state word: the step's number, whether threads may still join it, and how many are inside.
-const STEP: u64 = 1 << 32;
-const OPEN: u64 = 1 << 31;
-const INSIDE: u64 = OPEN - 1;
+// The state word: the step's number, and whether threads may still join it.
+const STEP: u64 = 2;
+const OPEN: u64 = 1;
 
 /// Takes a seat, a task, and the task that the seat is likely to get next.
 type Work<'a> = &'a (dyn Fn(usize, usize, Option<usize>) + Sync);
@@ -34,6 +33,8 @@ struct Line<T>(T);
 struct Seat {
     /// The tasks left of this thread's run: the first in the low half, the end in the high half.
     run: AtomicU64,
+    /// Set before the thread looks at the state to join a step. One count for all would have them queue up for its line.
+    inside: AtomicBool,
     parked: AtomicBool,
 }
 
@@ -150,8 +151,10 @@ impl Pool {
         }
         shared.drain(0, work);
         shared.state.fetch_and(!OPEN, SeqCst);
-        while !spin_until(SPIN, || shared.state.load(SeqCst) & INSIDE == 0) {
-            thread::sleep(Duration::from_micros(20));
+        for seat in &shared.seats[1..] {
+            while !spin_until(SPIN, || !seat.0.inside.load(SeqCst)) {
+                thread::sleep(Duration::from_micros(20));
+            }
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
@@ -169,12 +172,14 @@ impl Shared {
                 }
                 self.seats[seat].0.parked.store(false, SeqCst);
             }
-            if let Ok(state) = self.state.try_update(SeqCst, SeqCst, |state| is_new(state).then_some(state + 1)) {
+            self.seats[seat].0.inside.store(true, SeqCst);
+            let state = self.state.load(SeqCst);
+            if is_new(state) {
                 last_step = state / STEP;
                 // SAFETY: this thread counts as inside, so the caller is still in `dispatch`, which owns the work.
                 self.drain(seat, unsafe { *self.work.load(Relaxed).cast::<Work>() });
-                self.state.fetch_sub(1, SeqCst);
             }
+            self.seats[seat].0.inside.store(false, SeqCst);
         }
     }
 
