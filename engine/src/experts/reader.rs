@@ -11,6 +11,7 @@ use particle_kernels::Memory;
 
 use super::mean::MeanTime;
 use super::source::{ExpertId, Extent, Source};
+use crate::os::threads::wake_promptly;
 use crate::{Error, Result};
 
 /// The most urgent first.
@@ -116,6 +117,8 @@ impl Shared {
     }
 
     fn serve(&self, worker: usize, source: &dyn Source, done: &Sender<Done>) {
+        // The disk idles for as long as a worker waits for a core.
+        wake_promptly();
         while let Some((read, sharing)) = self.next() {
             let span = read.base + read.extent.span.start..read.base + read.extent.span.end;
             let taken = Instant::now();

@@ -5,6 +5,7 @@ pub mod io;
 pub mod machine;
 pub mod mapped;
 pub mod stamp;
+pub mod threads;
 pub mod turns;
 pub mod warden;
 

@@ -18,7 +18,7 @@ use crate::pool::Disjoint;
 use crate::projection::{Inputs, PROJECTIONS};
 use crate::pruning::{Pruner, Step};
 use crate::recurrence::{self, Recur};
-use crate::routing::{Drifts, ROUTINGS, Routes, Select};
+use crate::routing::{CoarseRouters, Drifts, ROUTINGS, Routes, Select};
 use crate::simd::with_simd;
 use crate::variant::find;
 use crate::{
@@ -52,6 +52,7 @@ pub struct Cpu {
     early: Floats,
     attender: Attender,
     routes: Routes,
+    coarse_routers: CoarseRouters,
     drifts: Drifts,
     ffns: Ffns,
     logits: Floats,
@@ -95,21 +96,13 @@ impl Cpu {
             early: Floats::new(capacity.batch * shape.hidden)?,
             attender: Attender::new(shape, capacity.batch, attention.run, choice.kv_type)?,
             routes: Routes::default(),
+            coarse_routers: CoarseRouters::default(),
             drifts: Drifts::default(),
             ffns: Ffns::new(shape, capacity.batch, Kernel { project: ffn.run, activations: choice.activations })?,
             logits: Floats::new(Capacity::LOGIT_ROWS * shape.vocabulary)?,
             pruner: Pruner::default(),
             formats: FormatsSeen::default(),
         })
-    }
-
-    /// A router's choice decides which weights run, so its input is never quantized.
-    fn score(&mut self, is_early: bool, router: &Router, logits: &mut Vec<f32>) {
-        let tokens = self.batch.tokens();
-        let input = if is_early { &self.early[..] } else { &self.buffers[Buffer::Normed] };
-        let kernel = Kernel { activations: Activations::F32, ..self.projection };
-        logits.resize(tokens * self.shape.mixture.experts, 0.0);
-        self.threads.all.run_plain(kernel, &router.linear, input, 0..tokens, logits, Then::Store(router.scale));
     }
 
     fn choose(&self, router: &Router, routes: &mut Routes) {
@@ -160,6 +153,13 @@ fn rms_norm(multiplier: &mut Multiplier, shape: &Shape, weights: &Matrix, input:
         row.copy_from_slice(&input[token * shape.hidden..][..shape.hidden]);
         with_simd!(isa, _ => math::rms_norm(row, weights.floats(), shape.norm_epsilon));
     });
+}
+
+/// A router's logits for each row of `input`.
+fn score(multiplier: &mut Multiplier, kernel: Kernel, linear: &Linear, scale: f32, input: &[f32], out: &mut Vec<f32>) {
+    let tokens = input.len() / linear.weights.columns;
+    out.resize(tokens * linear.weights.rows, 0.0);
+    multiplier.run_plain(kernel, linear, input, 0..tokens, out, Then::Store(scale));
 }
 
 impl Dense for Cpu {
@@ -273,7 +273,10 @@ impl Dense for Cpu {
 
     fn route(&mut self, router: &Router) -> Result<()> {
         let mut routes = std::mem::take(&mut self.routes);
-        self.score(false, router, &mut routes.scores);
+        // A router's choice decides which weights run, so its input is never quantized.
+        let kernel = Kernel { activations: Activations::F32, ..self.projection };
+        let input = &self.buffers[Buffer::Normed][..self.batch.tokens() * self.shape.hidden];
+        score(&mut self.threads.all, kernel, &router.linear, router.scale, input, &mut routes.scores);
         self.drifts.learn(number_of(router), &routes.scores);
         self.choose(router, &mut routes);
         self.routes = routes;
@@ -286,7 +289,10 @@ impl Dense for Cpu {
             rms_norm(&mut self.threads.all, &self.shape, norm, residual, &mut self.early);
         }
         let mut routes = Routes::default();
-        self.score(norm.is_some(), router, &mut routes.scores);
+        let input = if norm.is_some() { &self.early[..] } else { &self.buffers[Buffer::Normed] };
+        let linear = self.coarse_routers.of(number_of(router), &router.linear)?;
+        let input = &input[..self.batch.tokens() * self.shape.hidden];
+        score(&mut self.threads.all, self.projection, linear, router.scale, input, &mut routes.scores);
         self.drifts.correct(number_of(router), ahead, self.shape.mixture.experts, &mut routes.scores);
         self.choose(router, &mut routes);
         Ok(routes.picks)

@@ -1,8 +1,10 @@
 //! From a router's logits to each token's experts and their weights.
 
+mod coarse;
 mod drift;
 mod routes;
 
+pub use coarse::CoarseRouters;
 pub(crate) use drift::Drifts;
 pub use routes::{DROPPED, Pick, Routes, Select};
 

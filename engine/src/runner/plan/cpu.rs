@@ -2,6 +2,7 @@
 
 use particle_kernels::attention::Pages;
 use particle_kernels::pruning::Pruner;
+use particle_kernels::routing::CoarseRouters;
 use particle_kernels::{Buffer, Capacity, Device, Shape};
 
 use super::sizes::Plan;
@@ -104,6 +105,8 @@ fn resident(model: &Model, settings: &Settings, shape: &Shape, budget: u64) -> R
 
 /// Slots take all that is left. Batches and KV pages borrow from them, as they come.
 fn streamed(resident: Plan, model: &Model, settings: &Settings, shape: &Shape) -> Result<Plan> {
+    let routers = model.weights.routed().map(|routed| CoarseRouters::bytes(&routed.router.linear.weights) as u64);
+    let resident = Plan { overhead: resident.overhead + routers.sum::<u64>(), ..resident };
     let Plan { budget, slot_bytes, page_bytes, scratch_per_token, fewest_slot_bytes, .. } = resident;
     let asked_slots = settings.expert_cache_slots.map(|slots| slots.0.min(shape.mixture.experts));
     let scratch = STREAMED_BATCH.min(resident.batch) as u64 * scratch_per_token;
