@@ -116,6 +116,9 @@ pub struct Logits<'a> {
     pub drawn: Vec<Option<u32>>,
 }
 
+/// The layers that [`Experts::run_ahead`] is best kept ahead by. The first waits for its answer until they have been listed.
+pub const LAYERS_AHEAD: usize = 6;
+
 /// FFNs, on `Normed` and the routes of the last [`Dense::route`].
 pub trait Experts {
     /// Their scores and ranking are valid only `with_scores`, since a GPU has to fetch those.
@@ -274,6 +277,6 @@ pub trait Bus: Send + Sync {
     /// Starts such a copy, after those that were started before. Its bytes must not change while the bus lives.
     fn start(&self, from: &Arc<Memory>, span: Range<usize>, to: *const u8) -> Result<()>;
 
-    /// If the oldest started copy is over, forgets it and returns how long it took. It never waits.
+    /// If the oldest started copy is over, forgets it and returns how long it took, or a copy near it. It never waits.
     fn finished(&self) -> Option<Result<Duration>>;
 }

@@ -35,7 +35,7 @@ pub mod validate;
 mod variant;
 mod view;
 
-pub use backend::{Backend, Bank, Bus, Convolution, Dense, DeviceTime, Experts, Logits};
+pub use backend::{Backend, Bank, Bus, Convolution, Dense, DeviceTime, Experts, LAYERS_AHEAD, Logits};
 pub use batch::{Batch, PAGE, PageKind, Segment, States};
 pub use choice::{Activations, Choice, Device, KvType};
 pub use combination::Combination;

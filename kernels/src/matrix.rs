@@ -36,6 +36,12 @@ impl Matrix {
         self.offset..self.offset + self.size()
     }
 
+    /// [`Matrix::span`], cut after every so many `bytes`.
+    pub fn pieces(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let span = self.span();
+        span.clone().step_by(bytes).map(move |start| start..span.end.min(start + bytes))
+    }
+
     pub fn bytes(&self) -> &[u8] {
         self.memory.bytes(self.span())
     }

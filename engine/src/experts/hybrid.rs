@@ -26,6 +26,8 @@ const FURTHER_TOKEN: f32 = 0.3;
 const BESIDE_UPLOAD: f32 = 2.0;
 /// What the GPU still needs once an expert has arrived.
 const AFTER_UPLOAD: Duration = Duration::from_micros(20);
+/// Below any real time for an expert. The first that is measured, with cold threads and pages, could keep the CPU out for long.
+const FIRST_GUESS: Duration = Duration::from_micros(20);
 
 struct Task {
     normed: Vec<f32>,
@@ -67,7 +69,7 @@ impl Hybrid {
         Ok(Some(Hybrid {
             model: model.clone(),
             share,
-            each: MeanTime::default(),
+            each: MeanTime(FIRST_GUESS),
             taken: Vec::new(),
             work: 0.0,
             is_running: false,

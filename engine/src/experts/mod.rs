@@ -17,6 +17,7 @@ pub mod source;
 mod store;
 mod throttle;
 pub mod tier;
+mod untouched;
 mod uploads;
 mod waits;
 

@@ -134,19 +134,13 @@ impl Planner {
         Ok(all)
     }
 
-    /// Tells the policies of a layer's picks, plans their loads, and assumes that those happen.
+    /// Tells the policies of a layer's picks, and has [`Planner::schedule`] follow.
     pub fn request(&mut self, layer: usize, rows: &[Row], routes: &Routes) -> Schedule {
-        self.request_but(layer, rows, routes, |_, _| ())
+        self.observe(layer, rows, routes);
+        self.schedule(layer, routes, |_, _| ())
     }
 
-    /// The same, but `spare` first sees the cache and a flag for each needed expert, and may clear some.
-    pub fn request_but(
-        &mut self,
-        layer: usize,
-        rows: &[Row],
-        routes: &Routes,
-        spare: impl FnOnce(&ExpertCache, &mut [bool]),
-    ) -> Schedule {
+    pub fn observe(&mut self, layer: usize, rows: &[Row], routes: &Routes) {
         let index = layer - self.layers.start;
         let by_token = routes.picks.chunks(self.mixture.top_k).zip(routes.scores.chunks(self.mixture.experts));
         let batch = Vec::from_iter(self.reaching(layer, rows).zip(by_token).map(|(row, (picks, scores))| {
@@ -155,8 +149,20 @@ impl Planner {
         }));
         self.policy.observe(index, &batch);
         self.predictor.observe(index, &batch);
-        let mut needed = self.valued(layer).marks(routes.experts());
+        let needed = self.valued(layer).marks(routes.experts());
         self.accuracy.settle(layer, (batch.len() == 1).then_some(&needed));
+    }
+
+    /// Plans the loads for a layer's picks, and assumes that those happen. `spare` first sees the cache and a flag for each
+    /// needed expert, and may clear some.
+    pub fn schedule(
+        &mut self,
+        layer: usize,
+        routes: &Routes,
+        spare: impl FnOnce(&ExpertCache, &mut [bool]),
+    ) -> Schedule {
+        let index = layer - self.layers.start;
+        let mut needed = self.caches[index].marks(routes.experts());
         spare(&self.caches[index], &mut needed);
         if let Some(steering) = &mut self.steering {
             steering.caches[index].schedule(&needed);

@@ -3,16 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use particle_kernels::{Backend, Ffn, Matrix, Routed, Router};
+use particle_kernels::{Backend, Ffn, LAYERS_AHEAD, Matrix, Routed, Router};
 
 use super::planner::{Row, lookahead};
 use super::store::{Loan, Store};
 use crate::formats::trace::{Batch, Early, Stretch, Trace};
 use crate::metrics::{Operation, Recorder};
 use crate::{Model, Result};
-
-/// The layers that a GPU gets at a time. The first of them waits for its answer until the host has listed the rest.
-const LAYERS_AHEAD: usize = 6;
 
 pub struct ExpertRunner {
     model: Arc<Model>,
@@ -120,7 +117,7 @@ impl ExpertRunner {
             self.unanswered.push(layer);
             return Ok(());
         }
-        self.answer(backend, cancel, recorder)?;
+        self.answer(0, backend, cancel, recorder)?;
         if let Some(store) = self.store.as_mut().filter(|_| is_routed) {
             store.request(layer, &self.rows, backend.routes(true)?, recorder)?;
             if has_input {
@@ -161,16 +158,26 @@ impl ExpertRunner {
         cancel: &AtomicBool,
         recorder: &mut Recorder,
     ) -> Result<()> {
-        match self.unanswered.len() {
-            0 => self.store.iter_mut().try_for_each(|store| store.start_postponed(recorder)),
-            count if count < LAYERS_AHEAD && layer + 1 < self.model.weights.layers.len() => Ok(()),
-            _ => self.answer(backend, cancel, recorder),
+        if self.unanswered.is_empty() {
+            return self.store.iter_mut().try_for_each(|store| store.start_postponed(recorder));
         }
+        // Only a token whose logits are wanted reaches the last layer's experts.
+        let reached = self.model.weights.layers.len() - usize::from(!self.rows.iter().any(|row| row.is_wanted));
+        let is_last = layer + 1 == reached;
+        // Each further layer is listed while the GPU is on its way to the next question.
+        self.answer(if is_last { 0 } else { LAYERS_AHEAD }, backend, cancel, recorder)
     }
 
-    /// Follows a GPU through the layers that it has been given ahead, and tells it where each one's experts are.
-    fn answer(&mut self, backend: &mut dyn Backend, cancel: &AtomicBool, recorder: &mut Recorder) -> Result<()> {
-        for layer in self.unanswered.drain(..) {
+    /// Follows a GPU through the layers that it has been given ahead, but for the last `kept`, and tells it where each one's
+    /// experts are.
+    fn answer(
+        &mut self,
+        kept: usize,
+        backend: &mut dyn Backend,
+        cancel: &AtomicBool,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
+        for layer in self.unanswered.drain(..self.unanswered.len().saturating_sub(kept)) {
             let Some(store) = &mut self.store else { continue };
             let early = backend.hear()?;
             self.has_run_ahead = true;

@@ -14,7 +14,7 @@ use crate::os::FileExt;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use particle_kernels::parallel::in_parallel;
 use particle_kernels::{Embeddings, Matrix};
@@ -188,17 +188,23 @@ impl Model {
     pub(crate) fn read_rows<'a>(&self, table: &Matrix, rows: &[usize], out: &'a mut Vec<u8>) -> Result<Embeddings<'a>> {
         /// Rows that take longer to read than a thread does to start.
         const SHARE: usize = 512;
+        /// After a row that takes so long, hints put the other reads in flight together. They would double a cached row's time.
+        const FROM_DISK: Duration = Duration::from_micros(30);
         let file = &self.gguf.files[self.shard_of(table)];
         let row_bytes = table.format.bytes(table.columns);
-        let fill = |rows: &[usize], out: &mut [u8]| {
-            let offsets = rows.iter().map(|&row| table.offset + row * row_bytes);
-            if rows.len() > 1 {
-                // A hint that puts cold reads in flight together.
-                offsets.clone().for_each(|offset| file.memory.read_ahead(offset..offset + row_bytes));
+        let fill = |rows: &[usize], out: &mut [u8]| -> Result<()> {
+            let mut offsets = rows.iter().map(|&row| table.offset + row * row_bytes);
+            let mut is_hinted = false;
+            for row in out.chunks_exact_mut(row_bytes) {
+                let start = Instant::now();
+                let offset = offsets.next().expect("there is one for each row");
+                file.file.read_exact_at(row, offset as u64).map_err(|cause| file.read_error(cause))?;
+                if !is_hinted && start.elapsed() > FROM_DISK {
+                    offsets.clone().for_each(|offset| file.memory.read_ahead(offset..offset + row_bytes));
+                    is_hinted = true;
+                }
             }
-            offsets.zip(out.chunks_exact_mut(row_bytes)).try_for_each(|(offset, row)| {
-                file.file.read_exact_at(row, offset as u64).map_err(|cause| file.read_error(cause))
-            })
+            Ok(())
         };
         out.resize(rows.len() * row_bytes, 0);
         if rows.len() <= SHARE {

@@ -1,7 +1,6 @@
 //! Takes the page faults of a session's weights before its first token.
 
 use std::convert::Infallible;
-use std::ops::Range;
 
 use particle_kernels::Matrix;
 use particle_kernels::parallel::on_threads;
@@ -16,7 +15,7 @@ const THREADS: usize = 4;
 /// Brings `weights` into memory. If experts are streamed, it locks them and the slots there.
 pub fn load(model: &Model, weights: &[&Matrix], store: Option<&Store>) {
     let is_resident = store.is_none();
-    let all = weights.iter().flat_map(|matrix| pieces(matrix.span()).map(move |piece| (*matrix, piece)));
+    let all = weights.iter().flat_map(|matrix| matrix.pieces(PIECE).map(move |piece| (*matrix, piece)));
     let Ok::<_, Infallible>(_) = on_threads(THREADS, &Vec::from_iter(all), |(matrix, piece)| {
         model.gguf.files[model.shard_of(matrix)].load(piece.clone(), is_resident);
         Ok(())
@@ -41,8 +40,4 @@ fn unload_all_but(model: &Model, weights: &[&Matrix]) {
             end = end.max(span.end);
         }
     }
-}
-
-fn pieces(span: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    span.clone().step_by(PIECE).map(move |start| start..span.end.min(start + PIECE))
 }

@@ -9,7 +9,7 @@ use particle_engine::bench::{Bench, argmax};
 use particle_engine::synth::Preset;
 use particle_engine::{Draw, Error, Model, Output, Phase, Sampler, Sampling, Segment, Session, tokens};
 use particle_kernels::gpu::emulator;
-use particle_kernels::{Device, PAGE, registry};
+use particle_kernels::{Device, LAYERS_AHEAD, PAGE, registry};
 
 use crate::common::{PROMPT, STEPS, bits, families, generate, pass_of, settings, tiny, tiny_path};
 use crate::crowd::Crowd;
@@ -306,6 +306,28 @@ fn a_gpu_that_waits_for_its_experts_is_released_when_the_step_is_cancelled() {
         session.set_progress(|_, _| ());
         session.cancel_flag().store(false, Ordering::Relaxed);
         assert!(bits(session.feed(&[5]).unwrap()) == expected);
+    }
+}
+
+#[test]
+fn running_ahead_changes_no_bit_in_a_deep_model_or_after_a_step_without_logits() {
+    for gpu in gpus().filter(|gpu| gpu.device == Device::Cuda || gpu.is_emulated) {
+        let deep = Preset { name: "deep", layers: 2 * LAYERS_AHEAD + 4, experts: 8, ..Preset::named("tiny").unwrap() };
+        let model = Model::open(generate(deep)).unwrap();
+        let [ahead, waiting] = [true, false].map(|runs_ahead| {
+            let settings = settings(&format!("backend=cuda expert-cache-slots=6 cpu-share=0.5 run-ahead={runs_ahead}"));
+            let mut session = gpu.cuda(|| Session::new(model.clone(), &settings).unwrap());
+            let mut sequence = session.sequence();
+            let mut logits = Vec::new();
+            for token in 0..gpu.sized(30, 2) {
+                let tokens = [token];
+                let segment = Segment { logits: token as usize % 2, ..Segment::new(&mut sequence, &tokens) };
+                session.step(&mut [segment], |output| logits.extend(bits(output.logits))).unwrap();
+            }
+            assert_eq!(session.kernels_used().get("run-ahead").is_some_and(|ran| ran == "true"), runs_ahead);
+            logits
+        });
+        assert!(ahead == waiting && !ahead.is_empty());
     }
 }
 

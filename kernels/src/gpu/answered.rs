@@ -3,15 +3,16 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::arguments::{AskArguments, ListenArguments, Tile, TileKind};
+use super::arguments::{AskArguments, ListenArguments, Tile, TileKind, after};
 use super::buffers::route_words;
 use super::driver::Address;
+use super::inputs::input_macros;
 use super::kernel::{Kernel, Program};
 use super::product::Tiles;
 use super::relay::{ABANDONED, ANSWER, QUESTION, Relay};
-use super::state::{Fetched, Fused, Gpu, Table};
+use super::state::{Fetched, Form, Fused, Gpu, Table, Unanswered};
 use crate::grouping::{Job, Part};
-use crate::{Bus, Error, Ffn, Pick, Result};
+use crate::{Buffer, Bus, Error, Ffn, LAYERS_AHEAD, Pick, Result};
 
 /// For the trial of a relay.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -42,6 +43,26 @@ impl Gpu {
         Ok(())
     }
 
+    /// Lists the kernel that picks for the last router, and for one that has been started early, and tells the host.
+    fn ask(&mut self, relay: Address, number: u64) -> Result<()> {
+        let question = relay + QUESTION as Address;
+        let normed = self.input(Buffer::Normed);
+        let (own, early) = self.routers(question);
+        let arguments = AskArguments {
+            source: normed.address,
+            norm: normed.norm,
+            input: after(question, self.places().input),
+            picks: self.buffers.routes,
+            asked: relay,
+            number,
+            routers: [own, early.unwrap_or_default()],
+        };
+        let kernel = Kernel::new(Program::Ask, 512)
+            .with(&input_macros(Form::F32, self.shape.hidden, false, normed.norm != 0))
+            .with(&[("HELPED", self.help.is_some().into())]);
+        self.queue.launch(kernel, [1; 3], arguments)
+    }
+
     /// Lists the wait for an answer of so many `tiles`.
     fn listen(&mut self, relay: Address, number: u64, tiles: usize) -> Result<()> {
         let words = tiles * size_of::<Tile>() / 8;
@@ -61,13 +82,11 @@ impl Gpu {
         }
         let address = relay.pages.address;
         let number = if self.queue.rehearsing { 0 } else { relay.list().into() };
-        self.question_len = self.gather_routes(Fetched::Scores)?;
-        let quads = self.question_len.div_ceil(4) as u64;
-        let to = address + QUESTION as Address;
-        let arguments = AskArguments { from: self.buffers.routes, to, asked: address, quads, number };
-        self.queue.launch(Kernel::new(Program::Ask, 1024), [1; 3], arguments)?;
-        if self.unanswered.is_empty() {
-            // The GPU gets this far while the host lists the rest.
+        self.forecast(&table, shared)?;
+        self.ask(address, number)?;
+        // A submission ends with a question, and comes when the GPU is on its way to the last one that it has.
+        let is_due = self.unanswered.len() >= LAYERS_AHEAD && self.is_oldest_unsubmitted();
+        if self.unanswered.is_empty() || is_due {
             self.queue.submit()?;
         }
 
@@ -75,16 +94,25 @@ impl Gpu {
         self.run_shared(unlike, Part::GateUp)?;
         self.run_shared(unlike, Part::Down)?;
         self.listen(address, number, 2 * table.branches)?;
+        let listen = self.queue.count;
         self.gate_up(&table, Tiles::Answered { tiles: self.buffers.tables, count: table.branches })?;
-        self.unanswered.extend((!self.queue.rehearsing).then(|| table.clone()));
+        self.unanswered.extend((!self.queue.rehearsing).then(|| Unanswered { table: table.clone(), listen }));
         self.fused = Some(Fused { table, kind: TileKind::Answered, downs: Vec::new() });
         Ok(true)
     }
 
+    /// If so, no kernel is waiting for the host, and the driver may take its time over a submission.
+    fn is_oldest_unsubmitted(&mut self) -> bool {
+        self.unanswered.front().is_some_and(|oldest| self.queue.listed(oldest.listen).is_some())
+    }
+
     /// Waits for the next question, and returns its early picks.
     pub(super) fn hear_question(&mut self) -> Result<Vec<Pick>> {
-        self.queue.hear(self.question_len, &mut self.values)?;
-        self.answer = self.unanswered.front().map(|table| vec![Tile::default(); 2 * table.branches]);
+        if self.is_oldest_unsubmitted() {
+            self.queue.submit()?;
+        }
+        self.queue.hear(self.routes_len(Fetched::Scores), &mut self.values)?;
+        self.answer = self.unanswered.front().map(|oldest| vec![Tile::default(); 2 * oldest.table.branches]);
         Ok(self.read_routes().unwrap_or_default())
     }
 

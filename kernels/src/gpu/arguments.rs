@@ -32,7 +32,7 @@ structs! {
     ReceiveArguments { delivered: Address, branches: Address, rows: Address, outputs: Address, number: u64, tiles: Address }
 
     /// ask.cu
-    AskArguments { from: Address, to: Address, asked: Address, quads: u64, number: u64 }
+    AskArguments { source: Address, norm: Address, input: Address, picks: Address, asked: Address, number: u64, routers: [RouteArguments; 2] }
 
     /// listen.cu
     ListenArguments { answer: Address, tiles: Address, words: u64, number: u64 }
@@ -41,7 +41,7 @@ structs! {
     EmbedArguments { rows: Address, out: Address, scale_bits: u64 }
 
     /// prepare.cu
-    PrepareArguments { source: Address, norm: Address, out: Address, order: Address }
+    PrepareArguments { source: Address, norm: Address, out: Address, order: Address, is_beside: u64 }
 
     /// product.h
     ProductArguments {
@@ -76,7 +76,7 @@ structs! {
     /// tile.h
     Tile { weights: Address, up: Address, bias: Address, up_bias: Address, first: u32, count: u32 }
 
-    /// route.cu, which takes two
+    /// `Router` in routing.h
     RouteArguments { logits: Address, bias: Address, scores: Address, ranking: Address, picks: Address }
 
     /// combine.cu

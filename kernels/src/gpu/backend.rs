@@ -156,7 +156,9 @@ impl Experts for Gpu {
         check_jobs(&self.shape, jobs)?;
         self.ran.ignored_a_split |= split != Split::Rows;
         if let Some(mut answer) = self.answer.take() {
-            return self.add_to_answer(&mut answer, &self.unanswered[0], jobs).map(|()| self.answer = Some(answer));
+            return self
+                .add_to_answer(&mut answer, &self.unanswered[0].table, jobs)
+                .map(|()| self.answer = Some(answer));
         }
         if let Some(mut fused) = self.fused.take() {
             return self.run_given(&mut fused, jobs).map(|()| self.fused = Some(fused));

@@ -149,6 +149,7 @@ impl Gpu {
         };
         let kernel = Kernel::new(Program::List, 256).with(&[("TOKENS", FEW_TOKENS), ("MOST_BRANCHES", MOST_BRANCHES)]);
         self.queue.launch(kernel, [count.div_ceil(32), 1, 1], arguments)?;
+        self.list_launch = self.queue.count;
 
         let Branches { hidden, output } = self.buffers.routed;
         let is_biased = table.like.biases.is_some();

@@ -44,14 +44,20 @@ impl Gpu {
         self.multiply(Product { then: Then::Gate, is_biased: table.like.biases.is_some(), ..product })
     }
 
-    /// A shared expert that is unlike the others runs beside the router, and then beside them.
-    pub(super) fn run_picked(&mut self, table: Arc<Table>, shared: Option<&Ffn>) -> Result<()> {
-        let (alike, unlike) = if table.has_shared { (shared, None) } else { (None, shared) };
-        if let Some((forecaster, ffn)) = self.forecaster.take().zip(alike) {
+    /// Has an earlier kernel ask the cache for a shared expert that runs with the others.
+    pub(super) fn forecast(&mut self, table: &Table, shared: Option<&Ffn>) -> Result<()> {
+        if let Some((forecaster, ffn)) = self.forecaster.take().zip(shared.filter(|_| table.has_shared)) {
             let [gate, up, down] =
                 ffn.matrices().map(|matrix| self.address(matrix).map(|start| (start, matrix.size())));
             forecaster.ask_for(&mut self.queue, [gate?, up?, down?]);
         }
+        Ok(())
+    }
+
+    /// A shared expert that is unlike the others runs beside the router, and then beside them.
+    pub(super) fn run_picked(&mut self, table: Arc<Table>, shared: Option<&Ffn>) -> Result<()> {
+        let unlike = shared.filter(|_| !table.has_shared);
+        self.forecast(&table, shared)?;
         self.run_shared(unlike, Part::GateUp)?;
         self.gate_up(&table, Tiles::Picked { table: table.address, count: table.branches })?;
         self.run_shared(unlike, Part::Down)?;

@@ -57,7 +57,8 @@ impl Gpu {
         let kernel = Kernel::new(Program::Prepare, if length > 8192 { 512 } else { 256 });
         let kernel =
             kernel.with(&input_macros(form, length, false, input.norm != 0)).with(&[("LISTED", (order != 0).into())]);
-        let arguments = PrepareArguments { source: input.address, norm: input.norm, out, order };
+        let is_beside = (self.list_launch == self.queue.count).into();
+        let arguments = PrepareArguments { source: input.address, norm: input.norm, out, order, is_beside };
         self.queue.launch(kernel, [input.tokens, 1, 1], arguments)
     }
 }

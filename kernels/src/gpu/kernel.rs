@@ -26,7 +26,7 @@ macro_rules! programs {
 
 programs! {
     Copy = "copy.cu";
-    Ask = "ask.cu";
+    Ask = "inputs.h" "routing.h" "ask.cu";
     Listen = "listen.cu";
     Receive = "tile.h" "receive.cu";
     Embed = "formats.h" "embed.cu";

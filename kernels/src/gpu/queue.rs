@@ -129,9 +129,8 @@ impl Queue {
         submitted.and(waited)
     }
 
-    /// Starts what has been listed, and makes `out` the `len` values of the GPU's next question.
+    /// Makes `out` the `len` values of the GPU's next question, which must have been submitted.
     pub fn hear(&mut self, len: usize, out: &mut Vec<f32>) -> Result<()> {
-        self.submit()?;
         let relay = self.relay.as_ref().filter(|relay| relay.is_awaited());
         let relay = relay.ok_or_else(|| Error("the GPU has no question".into()))?;
         let start = Instant::now();

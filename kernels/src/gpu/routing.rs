@@ -10,15 +10,15 @@ use crate::routing::{Routes, Select};
 use crate::{Buffer, Isa, Matrix, Pick, Result, Router};
 
 /// Where each part of `buffers.routes` starts, in words. The picks come first, and one copy fetches as far as is needed.
-struct Places {
+pub(super) struct Places {
     scores: usize,
     ranking: usize,
     early: usize,
-    input: usize,
+    pub input: usize,
 }
 
 impl Gpu {
-    fn places(&self) -> Places {
+    pub(super) fn places(&self) -> Places {
         let picks = words::<Pick>(self.batch.tokens() * self.shape.mixture.top_k);
         let scores = self.batch.tokens() * self.shape.mixture.experts;
         let early = (picks + 2 * scores).next_multiple_of(4);
@@ -31,8 +31,8 @@ impl Gpu {
         self.address_of(router.bias.as_ref())
     }
 
-    fn early_arguments(&self, early: &Early) -> RouteArguments {
-        let picks = after(self.buffers.routes, self.places().early);
+    fn early_arguments(&self, early: &Early, routes: Address) -> RouteArguments {
+        let picks = after(routes, self.places().early);
         RouteArguments { logits: self.buffers.early_logits, bias: early.bias, scores: 0, ranking: 0, picks }
     }
 
@@ -41,14 +41,23 @@ impl Gpu {
         self.queue.launch(Kernel::new(Program::Route, 32), grid, [first, second.unwrap_or_default()])
     }
 
-    /// Starts on the picks of the last router, and of one that has been started early.
-    pub(super) fn pick(&mut self) -> Result<()> {
+    /// For the last router, and for one that has been started early. They write to `routes`, by [`Places`].
+    pub(super) fn routers(&self, routes: Address) -> (RouteArguments, Option<RouteArguments>) {
         let places = self.places();
-        let picks = self.buffers.routes;
-        let [scores, ranking] = [places.scores, places.ranking].map(|place| after(picks, place));
-        let own =
-            RouteArguments { logits: self.buffers.router_logits, bias: self.routing.bias, scores, ranking, picks };
-        self.launch_route(own, self.routing.early.as_ref().map(|early| self.early_arguments(early)))
+        let own = RouteArguments {
+            logits: self.buffers.router_logits,
+            bias: self.routing.bias,
+            scores: after(routes, places.scores),
+            ranking: after(routes, places.ranking),
+            picks: routes,
+        };
+        (own, self.routing.early.as_ref().map(|early| self.early_arguments(early, routes)))
+    }
+
+    /// Starts on the picks of both.
+    pub(super) fn pick(&mut self) -> Result<()> {
+        let (own, early) = self.routers(self.buffers.routes);
+        self.launch_route(own, early)
     }
 
     fn choose_on_host(&mut self, router: &Router, logits: Address, select: Select) -> Result<Routes> {
@@ -78,30 +87,33 @@ impl Gpu {
             return self.queue.upload(&self.routing.routes.picks, self.buffers.routes);
         }
 
-        let len = self.gather_routes(wanted)?;
+        self.pick()?;
+        let len = self.routes_len(wanted);
+        let input = (len > self.places().input).then(|| self.input(Buffer::Normed));
+        if let Some(input) = input {
+            self.convert_to(after(self.buffers.routes, self.places().input), input, self.shape.hidden, Form::F32, 0)?;
+        }
         self.queue.download(self.buffers.routes, len, &mut self.values)?;
         let early_picks = self.read_routes();
         if let Some(early) = self.routing.early.as_mut() {
             early.picks = early_picks;
         }
-        let input = (len > self.places().input).then(|| self.input(Buffer::Normed));
         self.help.iter_mut().for_each(|help| help.input = input);
         self.routing.fetched = wanted;
         Ok(())
     }
 
-    /// Puts what the host wants in `buffers.routes`, and returns its length.
-    pub(super) fn gather_routes(&mut self, wanted: Fetched) -> Result<usize> {
-        self.pick()?;
+    /// How much of the routes the host gets.
+    pub(super) fn routes_len(&self, wanted: Fetched) -> usize {
         let places = self.places();
-        let normed = self.input(Buffer::Normed);
+        let tokens = self.batch.tokens();
         if wanted < Fetched::Scores {
-            return Ok(places.scores);
-        } else if self.help.is_none() || self.batch.is_prefill || normed.tokens > Helper::TOKENS {
-            return Ok(places.input);
+            places.scores
+        } else if self.help.is_none() || self.batch.is_prefill || tokens > Helper::TOKENS {
+            places.input
+        } else {
+            places.input + tokens * self.shape.hidden
         }
-        self.convert_to(after(self.buffers.routes, places.input), normed, self.shape.hidden, Form::F32, 0)?;
-        Ok(places.input + normed.tokens * self.shape.hidden)
     }
 
     /// Takes that from `values`. Returns the early picks, if they are there.
@@ -149,7 +161,7 @@ impl Gpu {
         if let Some(select) = self.chosen.select {
             return Ok(self.choose_on_host(router, self.buffers.early_logits, select)?.picks);
         }
-        let arguments = self.early_arguments(&early);
+        let arguments = self.early_arguments(&early, self.buffers.routes);
         self.launch_route(arguments, None)?;
         let mut picks = Vec::new();
         self.queue.download(arguments.picks, self.batch.tokens() * self.shape.mixture.top_k, &mut picks)?;

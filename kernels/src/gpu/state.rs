@@ -106,6 +106,13 @@ pub struct Fused {
     pub downs: Vec<Tile>,
 }
 
+/// A layer whose question has been listed.
+pub struct Unanswered {
+    pub table: Arc<Table>,
+    /// The queue's count after the kernel that waits for the answer.
+    pub listen: usize,
+}
+
 /// The CPU's side of a GPU that it computes some experts for.
 pub struct Help {
     pub(crate) mailbox: Mailbox,
@@ -155,10 +162,11 @@ pub struct Gpu {
     pub tables: HashMap<usize, Option<Arc<Table>>>,
     pub group: Group,
     pub forecaster: Option<Forecaster>,
+    /// The queue's count after the last kernel that lists experts. Their input is converted beside it.
+    pub list_launch: usize,
     pub fused: Option<Fused>,
-    /// The layers whose questions have been listed, the length of each, and the answer to the one that has been heard.
-    pub unanswered: VecDeque<Arc<Table>>,
-    pub question_len: usize,
+    /// The oldest first, and the answer to the one that has been heard.
+    pub unanswered: VecDeque<Unanswered>,
     pub answer: Option<Vec<Tile>>,
     /// Where the shared expert has left its rows.
     pub shared_output: Address,
@@ -195,9 +203,9 @@ impl Gpu {
             tables: HashMap::new(),
             group: Group::default(),
             forecaster: None,
+            list_launch: usize::MAX,
             fused: None,
             unanswered: VecDeque::new(),
-            question_len: 0,
             answer: None,
             shared_output: 0,
             ran: Ran::default(),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use particle_kernels::{Backend, Pick};
 
-use super::{Question, Store};
+use super::{Postponed, Store};
 use crate::Result;
 use crate::experts::cache::{Content, Load};
 use crate::experts::planner::Row;
@@ -69,7 +69,7 @@ impl Store {
     ) -> Result<()> {
         let early = if self.planner.needs_early_router() { early } else { &[] };
         if self.has_bus() && rows.len() == 1 {
-            self.postponed.push_back(Question { layer, ahead, row: rows[0], early: early.to_vec() });
+            self.postponed.push_back(Postponed::Ask { layer, ahead, row: rows[0], early: early.to_vec() });
             return Ok(());
         }
         self.ask(layer, ahead, rows, early, recorder)
@@ -85,10 +85,13 @@ impl Store {
         loads.into_iter().try_for_each(|load| self.guess(layer, load, priority, recorder))
     }
 
-    /// Starts the guesses that were put off.
+    /// Does what was put off.
     pub fn start_postponed(&mut self, recorder: &mut Recorder) -> Result<()> {
-        while let Some(Question { layer, ahead, row, early }) = self.postponed.pop_front() {
-            self.ask(layer, ahead, &[row], &early, recorder)?;
+        while let Some(work) = self.postponed.pop_front() {
+            match work {
+                Postponed::Observe { layer, row, routes } => self.planner.observe(layer, &[row], &routes),
+                Postponed::Ask { layer, ahead, row, early } => self.ask(layer, ahead, &[row], &early, recorder)?,
+            }
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ use crate::experts::planner::{Planner, Row};
 use crate::experts::reader::{Priority, Read, Reader};
 use crate::experts::slots::{LayerSlots, Slot};
 use crate::experts::source::{ExpertId, Placement, Source, Unchecked};
+use crate::experts::untouched::Untouched;
 use crate::experts::uploads::Uploads;
 use crate::experts::waits::Waits;
 use crate::metrics::Recorder;
@@ -58,12 +59,10 @@ struct Needed {
     has_run_gate_up: bool,
 }
 
-/// What the predictor is to be asked.
-struct Question {
-    layer: usize,
-    ahead: usize,
-    row: Row,
-    early: Vec<Pick>,
+/// Work for the planner that has been put off until a GPU has its own.
+enum Postponed {
+    Observe { layer: usize, row: Row, routes: Routes },
+    Ask { layer: usize, ahead: usize, row: Row, early: Vec<Pick> },
 }
 
 pub struct Store {
@@ -78,12 +77,13 @@ pub struct Store {
     copies: Option<Copies>,
     hybrid: Option<Hybrid>,
     claims: Claims,
+    untouched: Untouched,
     waits: Waits,
     staging: staging::Staging,
     deferred: bool,
     in_slots: Vec<Needed>,
     waiting: VecDeque<Needed>,
-    postponed: VecDeque<Question>,
+    postponed: VecDeque<Postponed>,
     in_flight: usize,
 }
 
@@ -119,6 +119,7 @@ impl Store {
             copies: uploads.map(Copies::new),
             hybrid,
             claims: Claims::default(),
+            untouched: Untouched::new(model.weights.common()),
             waits: Waits::new(),
             staging: Default::default(),
             deferred: settings.deferred_decode,
@@ -244,7 +245,14 @@ impl Store {
         self.withhold(layer, rows);
         self.withhold_for_staging(rows, recorder);
         let mut staged = std::mem::take(&mut self.staging.staged);
-        let schedule = self.planner.request_but(layer, rows, routes, |cache, needed| {
+        // The policies take longer than the rest of the plan, which a GPU and the cores are both waiting for.
+        match rows {
+            &[row] if self.hybrid.is_some() && !self.planner.steers() => {
+                self.postponed.push_back(Postponed::Observe { layer, row, routes: routes.clone() })
+            }
+            _ => self.planner.observe(layer, rows, routes),
+        }
+        let schedule = self.planner.schedule(layer, routes, |cache, needed| {
             staged.retain(|(_, load)| std::mem::take(&mut needed[load.expert]));
             if let Some((hybrid, copies)) = self.hybrid.as_mut().zip(self.copies.as_ref()) {
                 hybrid.take(layer, rows, routes, copies, cache, needed);
@@ -319,7 +327,12 @@ impl Store {
             let are_too_few = self.has_bus() && backend.tokens() > 1 && shared.is_none() && 3 * ready.len() < reading;
             if ready.is_empty() || are_too_few || reading > 0 && !self.deferred {
                 self.start_postponed(recorder)?;
-                self.wait(layer, recorder)?;
+                let start = Instant::now();
+                if backend.pool().is_some_and(|pool| self.untouched.touch_some(pool)) {
+                    recorder.waited(layer, start);
+                } else {
+                    self.wait(layer, recorder)?;
+                }
                 continue;
             }
 

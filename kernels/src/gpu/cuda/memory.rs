@@ -1,6 +1,6 @@
 //! What a back end has allocated and pinned, and the copies from the host that run beside its kernels.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use cudarc::driver::{result, sys};
 
 use super::context::Context;
-use super::stream::Stream;
+use super::uploads::Uploads;
 use crate::gpu::driver::Address;
 use crate::gpu::stalls::{DRIVER_USERS, Tenant};
 use crate::parallel::in_parallel;
@@ -25,9 +25,8 @@ struct Held {
     pinned: Vec<Arc<Memory>>,
     /// By the host address of some slots: their size, and their copy.
     mirrors: BTreeMap<usize, (usize, Address)>,
-    /// For copies that no thread waits for, once one has been started, and the memory that each reads.
-    uploads: Option<Stream>,
-    uploading: VecDeque<Arc<Memory>>,
+    /// Once one has been started.
+    uploads: Option<Uploads>,
 }
 
 /// The driver and the read workers share it, so that it is freed only when neither kernels nor copies can use it.
@@ -98,8 +97,8 @@ impl Holdings {
         let mut addresses = Vec::new();
         let mut pieces = Vec::new();
         for matrix in weights {
-            let spans = matrix.span().step_by(PIECE).map(|start| start..matrix.span().end.min(start + PIECE));
-            pieces.extend(spans.zip((end..).step_by(PIECE)).map(|(span, to)| (&matrix.memory, span, to)));
+            pieces
+                .extend(matrix.pieces(PIECE).zip((end..).step_by(PIECE)).map(|(span, to)| (&matrix.memory, span, to)));
             addresses.push(end);
             end += padded(matrix) as u64;
         }
@@ -156,17 +155,13 @@ impl Bus for Holdings {
         Context::get()?;
         let to = self.mirrored(to, span.len())?;
         let mut held = self.lock();
-        let stream = held.uploads.take().map_or_else(Stream::new, Ok)?;
-        // SAFETY: the caller has the destination to itself, and the source is kept until the copy is over.
-        let copy = |stream| Ok(unsafe { result::memcpy_htod_async(to, from.bytes(span), stream) }?);
-        held.uploads.insert(stream).timed(copy)?;
-        held.uploading.push_back(from.clone());
-        Ok(())
+        let uploads = held.uploads.take().map_or_else(Uploads::new, Ok)?;
+        // SAFETY: the caller has the destination to itself.
+        unsafe { held.uploads.insert(uploads).start(from, span, to) }
     }
 
     fn finished(&self) -> Option<Result<Duration>> {
-        let mut held = self.lock();
-        held.uploads.as_mut()?.finished().inspect(|_| _ = held.uploading.pop_front())
+        self.lock().uploads.as_mut()?.finished()
     }
 }
 

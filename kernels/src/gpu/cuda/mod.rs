@@ -5,6 +5,7 @@ mod context;
 mod memory;
 pub(super) mod nvrtc;
 mod stream;
+mod uploads;
 
 use std::sync::Arc;
 

@@ -3,6 +3,7 @@
 #define FULL_WEIGHT 2147483648.0f
 // Loads that a thread has in flight.
 #define AT_ONCE 8
+#define LARGEST_FLOAT 3.40282347e38f
 
 #define DRAW_WORDS 6
 struct Draw {
@@ -28,9 +29,8 @@ struct Row {
 };
 
 // Orders logits, and of equal ones puts the earlier above. Adding 0 makes the two zeros equal.
-INLINE u64 rank_of(float logit, u32 index) {
-    return (u64)((bits_of(logit) >> 23 & 255) == 255 ? ~0u : sort_key(logit + 0.0f)) << 32 | ~index;
-}
+INLINE u32 key_of(float logit) { return fabs(logit) <= LARGEST_FLOAT ? sort_key(logit + 0.0f) : ~0u; }
+INLINE u64 rank_of(float logit, u32 index) { return (u64)key_of(logit) << 32 | ~index; }
 
 INLINE u32 weight_of(Row row, float logit) {
     float scaled = portable_exp((logit - row.best) / row.temperature) * FULL_WEIGHT + 0.5f;
@@ -59,12 +59,12 @@ INLINE u64 over_block(u32 how, u64 value, SHARED u64* parts, u32 member) {
 
 // Of a thread's logits that rank above a bar.
 struct Tally {
-    u64 weight, count, highest, lowest;
+    u64 weight, count, lowest;
 };
 
 // Of the logits from `start` on, warp w takes the w-th `share`.
 INLINE Tally tally(Row row, u32 start, u32 share, u64 bar, bool weighs, u32 member) {
-    Tally own = {0, 0, 0, ~(u64)0};
+    Tally own = {0, 0, ~(u64)0};
     u32 first = start + member / 32 * share, end = smaller(first + share, row.length);
     ROLLED for (u32 index = first + member % 32; index < end; index += 32 * AT_ONCE) {
         float logits[AT_ONCE];
@@ -74,11 +74,27 @@ INLINE Tally tally(Row row, u32 start, u32 share, u64 bar, bool weighs, u32 memb
             if (index + 32 * i >= end || rank <= bar) continue;
             if (weighs) own.weight += weight_of(row, logits[i]);
             own.count++;
-            own.highest = rank > own.highest ? rank : own.highest;
             own.lowest = rank < own.lowest ? rank : own.lowest;
         }
     }
     return own;
+}
+
+// The highest rank among a thread's logits. It is all that a greedy draw needs, so it has more loads in flight.
+#define SEARCHED 32
+INLINE u64 highest_rank(Row row, u32 member) {
+    u32 best = 0, place = ~0u, index = member;
+    ROLLED for (; index + (SEARCHED - 1) * THREADS < row.length; index += SEARCHED * THREADS) {
+        float logits[SEARCHED];
+        UNROLL for (u32 i = 0; i < SEARCHED; i++) logits[i] = (row.logits + index)[i * THREADS];
+        UNROLL for (u32 i = 0; i < SEARCHED; i++) {
+            if (key_of(logits[i]) > best) best = key_of(logits[i]), place = index + i * THREADS;
+        }
+    }
+    UNROLL_BY_FOUR for (; index < row.length; index += THREADS) {
+        if (key_of(row.logits[index]) > best) best = key_of(row.logits[index]), place = index;
+    }
+    return (u64)best << 32 | ~place;
 }
 
 KERNEL {
@@ -95,7 +111,7 @@ KERNEL {
     Row row = {a.logits + BLOCK_ID.x * a.length, (u32)a.length, 0.0f, draw.temperature};
     u32 whole = CEIL_DIV(row.length, WARPS);
 
-    u64 own_highest = tally(row, 0, whole, 0, false, member).highest;
+    u64 own_highest = highest_rank(row, member);
     u64 top = over_block(LARGEST, own_highest, parts, member), bar = 0;
     u32 index = ~(u32)top;
     row.best = row.logits[index];

@@ -6,12 +6,15 @@ struct Arguments {
     DEVICE uint4* out;
     // With LISTED, the rows to convert.
     DEVICE const u32* order;
+    // Whether it shares no data with the kernel before, which has awaited all others.
+    u64 is_beside;
 };
 
 KERNEL {
     SHARED_ARRAY(float, partials, PARTIALS);
-    await_inputs();
+    if (!a.is_beside) await_inputs();
     admit_next();
     u64 row = LISTED ? a.order[BLOCK_ID.x] : BLOCK_ID.x;
     convert_row(a.source + row * (LENGTH / 4), a.norm, a.out + row * INPUT_QUADS, partials, THREAD_ID);
+    if (a.is_beside) await_inputs();
 }

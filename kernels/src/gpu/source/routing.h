@@ -88,3 +88,31 @@ INLINE Pick choose(Scores scores, u32 lane) {
     pick.weight = pick.weight / (NORMALIZE ? total + 1e-20f : 1.0f) * MIXTURE_SCALE;
     return pick;
 }
+
+struct Router {
+    DEVICE const float* logits;
+    DEVICE const float* bias;
+    // These two may be null.
+    DEVICE float* scores;
+    DEVICE float* ranking;
+    DEVICE Pick* picks;
+};
+
+INLINE void store_pick(DEVICE Pick* picks, Pick pick, u32 lane) {
+    if (lane < TOP_K) picks[lane].expert = pick.expert, picks[lane].weight = pick.weight;
+}
+
+// Writes a token's scores and picks, and returns as `choose` does.
+INLINE Pick route_token(CONSTANT Router& router, u32 token, u32 lane) {
+    Scores scores = score_experts(router.logits + token * EXPERTS, router.bias, lane);
+    UNROLL for (u32 i = 0; i < EXPERTS_PER_LANE; i++) {
+        u32 expert = 32 * i + lane;
+        if (expert < EXPERTS && router.scores != nullptr) {
+            router.scores[token * EXPERTS + expert] = scores.plain[i];
+            router.ranking[token * EXPERTS + expert] = scores.ranking[i];
+        }
+    }
+    Pick pick = choose(scores, lane);
+    store_pick(router.picks + token * TOP_K, pick, lane);
+    return pick;
+}
