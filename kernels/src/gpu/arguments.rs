@@ -32,7 +32,15 @@ structs! {
     ReceiveArguments { delivered: Address, branches: Address, rows: Address, outputs: Address, number: u64, tiles: Address }
 
     /// ask.cu
-    AskArguments { source: Address, norm: Address, input: Address, picks: Address, asked: Address, number: u64, routers: [RouteArguments; 2] }
+    AskArguments {
+        source: Address,
+        norm: Address,
+        input: Address,
+        picks: Address,
+        asked: Address,
+        number: u64,
+        routers: [RouteArguments; 2],
+    }
 
     /// listen.cu
     ListenArguments { answer: Address, tiles: Address, words: u64, number: u64 }

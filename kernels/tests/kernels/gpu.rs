@@ -137,12 +137,12 @@ fn the_cpu_can_give_the_same_bits(connect: Connect, tokens: usize) {
     }
 }
 
-/// The row is longer than a block, and each of its logits comes several times.
+/// The row is longer than a block reads at once, and each of its logits comes several times.
 fn draws_are_those_of_the_host(connect: Connect, rounds: u64) {
-    let shape = Shape { vocabulary: 7 * 701, ..Sample::shape() };
+    let shape = Shape { vocabulary: 7 * 4801, ..Sample::shape() };
     let random = |rows, seed| Matrix::random(Format::F32, rows, shape.hidden, seed, 0.5).unwrap();
-    let repeated = Memory::copy_of(&random(701, 2).bytes().repeat(7)).unwrap();
-    let head = Matrix { memory: repeated, offset: 0, rows: shape.vocabulary, ..random(701, 2) };
+    let repeated = Memory::copy_of(&random(4801, 2).bytes().repeat(7)).unwrap();
+    let head = Matrix { memory: repeated, offset: 0, rows: shape.vocabulary, ..random(4801, 2) };
     let norm = random(1, 1);
     let mut gpu = Gpu::new(connect(), &shape, capacity(&[1]), &Choice::fastest(1)).unwrap();
     [&norm, &head].into_iter().for_each(|weights| gpu.keep(weights).unwrap());

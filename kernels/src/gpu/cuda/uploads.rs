@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use cudarc::driver::result;
 
+use super::context::Context;
 use super::stream::Stream;
 use crate::gpu::driver::Address;
 use crate::{Memory, Result};
@@ -74,7 +75,7 @@ impl Uploads {
     fn take_group(&mut self) -> Result<Option<()>> {
         if self.groups.is_empty() && self.ungrouped > 0 {
             let copies = std::mem::take(&mut self.ungrouped);
-            self.stream.timed(|_| Ok(())).inspect_err(|_| self.over = copies)?;
+            Context::get().and_then(|_| self.stream.timed(|_| Ok(()))).inspect_err(|_| self.over = copies)?;
             self.groups.push_back(Group { copies, is_timed: false });
         }
         let Some(time) = self.stream.finished() else { return Ok(None) };
